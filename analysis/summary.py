@@ -1,0 +1,124 @@
+"""What is kept of one rank's trace: small enough to send between machines.
+
+Times are microseconds since the summary's `origin_ns`, on the clock of the rank's own host.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+Intervals = NDArray[np.float64]
+"""Shape (n, 2): starts and ends, sorted and disjoint."""
+
+POINT_TO_POINT = frozenset({"send", "recv", "send_recv"})
+
+
+def no_intervals() -> Intervals:
+    return np.empty((0, 2))
+
+
+class Collective(msgspec.Struct, array_like=True, gc=False):
+    """One collective, send or receive: the kernel's time on a GPU, the worker's on gloo."""
+
+    # all_reduce, all_gather, reduce_scatter, all_to_all, broadcast, reduce, gather, scatter,
+    # barrier, send, recv, send_recv (a batch of both), dispatch, combine, or unknown.
+    operation: str
+    start: float
+    end: float
+    issued: float | None = None  # When the host asked for it; None if that is not in the trace.
+    step: int | None = None
+    bytes: int | None = None  # nccl-tests' size: the whole buffer of a gather or scatter.
+    dtype: str | None = None
+    group: str | None = None  # A key of `RankSummary.groups`, if the members are known.
+    group_size: int | None = None
+    sequence: int | None = None  # Equal on all ranks of the group. Never set on send or recv.
+    peer: int | None = None  # The other end of a send or recv, or the root, as a global rank.
+    backend: str = "nccl"  # nccl (RCCL too), gloo, symm_mem, expert_parallel, ...
+    lane: str = ""  # The stream or worker thread: a hint at the group where that is unknown.
+    split_bytes: tuple[int, ...] | None = None  # all_to_all: bytes sent to each group member.
+    finished: bool = True  # False if the trace ended first: `end` is then a lower bound.
+
+
+class Step(msgspec.Struct, array_like=True, gc=False):
+    """One training step as the host saw it. A GPU's work for it can end later."""
+
+    number: int
+    start: float
+    end: float
+
+
+class Span(msgspec.Struct, array_like=True, gc=False):
+    """One of the trace's longest events."""
+
+    kind: Literal["host", "compute", "memory"]
+    name: str
+    start: float
+    end: float
+
+
+class Activity(msgspec.Struct, frozen=True):
+    """What a rank's host did during some stretches of time."""
+
+    phase: str  # data, forward, backward, optimizer or other
+    share: float  # The part of the stretches that was spent in that phase, 0 to 1.
+    name: str | None  # The innermost annotation or operator that covers most of them.
+
+
+class RankSummary(msgspec.Struct, kw_only=True):
+    """One rank's trace, reduced to what the analysis across ranks needs."""
+
+    path: str = ""
+    rank: int | None = None  # None if neither the trace nor its file name says.
+    world_size: int | None = None
+    host: str | None = None
+    backend: str | None = None
+    origin_ns: int = 0  # Since the epoch, if the trace says; subtract origins as integers.
+    duration: float = 0.0  # The end of the last event that was kept.
+    groups: dict[str, tuple[int, ...]] = {}  # Global ranks by process group name.
+    steps: list[Step] = []
+    collectives: list[Collective] = []  # In the order of issue.
+    # Why `collectives` must not be read as all of the communication, or None if it can be.
+    unrecognised: str | None = None
+    compute: Intervals = msgspec.field(default_factory=no_intervals)
+    compute_source: Literal["kernels", "operators"] | None = None  # None: not measured.
+    memory: Intervals = msgspec.field(default_factory=no_intervals)  # Device copies and fills.
+    phases: dict[str, Intervals] = {}  # Host time in data, forward, backward and optimizer.
+    spans: list[Span] = []  # By start.
+    metadata: dict[str, Any] = {}  # What our own profiler stored, without its collectives.
+    warnings: list[str] = []  # Repairs and losses. They do not name the file.
+
+    def activity(self, stretches: Intervals) -> Activity:
+        """Say what the host did during `stretches`, such as those in which others waited."""
+        from .reader.activity import activity_during
+
+        return activity_during(self, stretches)
+
+    def to_bytes(self) -> bytes:
+        return msgspec.msgpack.encode(self, enc_hook=_encode_intervals)
+
+    @staticmethod
+    def from_bytes(data: bytes) -> RankSummary:
+        return msgspec.msgpack.decode(data, type=RankSummary, dec_hook=_decode_intervals)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Many times faster than pickling each collective on its own.
+        return RankSummary.from_bytes, (self.to_bytes(),)
+
+
+def summarize(path: str) -> RankSummary:
+    """Read the trace at a path or fsspec URL. Raise InputError, naming it, if it is unusable."""
+    from .reader.reduce import reduce_trace
+
+    return reduce_trace(str(path))
+
+
+def _encode_intervals(intervals: Intervals) -> bytes:
+    return np.asarray(intervals, "<f8").tobytes()
+
+
+def _decode_intervals(_type: type, data: bytes) -> Intervals:
+    return np.frombuffer(data, "<f8").reshape(-1, 2)
