@@ -77,8 +77,10 @@ class RankSummary(msgspec.Struct, kw_only=True):
     host: str | None = None
     backend: str | None = None
     origin_ns: int = 0  # Since the epoch, if the trace says; subtract origins as integers.
+    file_origin_us: float = 0.0  # The origin as the file's own `ts` would give it.
     duration: float = 0.0  # The end of the last event that was kept.
     groups: dict[str, tuple[int, ...]] = {}  # Global ranks by process group name.
+    group_descriptions: dict[str, str] = {}  # Such as default_pg or mesh_tp, by group name.
     steps: list[Step] = []
     collectives: list[Collective] = []  # In the order of issue.
     # Why `collectives` must not be read as all of the communication, or None if it can be.
