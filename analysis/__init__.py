@@ -1,0 +1,1 @@
+"""Traces in, results out. Nothing here imports torch."""

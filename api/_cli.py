@@ -1,0 +1,53 @@
+"""The command line: picks a command, and turns unusable input into one line and status 2."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from stepwatch import __version__
+from stepwatch.analysis.errors import InputError
+from stepwatch.analysis.words import printable
+
+COMMANDS = {
+    "demo": "train a small model on two CPU ranks, with a slow loader and a hang",
+    "analyze": "split the communication in profiler traces into transfer and waiting",
+    "report": "write report.html from a run folder or from traces",
+    "watch": "follow a running job in the terminal",
+    "trigger": "make a running job record one profile window",
+    "probe": "measure the machine: memory, compute and the links between ranks",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    arguments = _parser(words[0] if words else "").parse_args(words)
+    try:
+        status: int = arguments.run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader of our output has gone (`| head`); the flush at exit must not complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (InputError, OSError) as error:
+        print(f"stepwatch: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _parser(chosen: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="stepwatch", description="Progress, hangs, stragglers and communication of training."
+    )
+    parser.add_argument("--version", action="version", version=f"stepwatch {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, purpose in COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        if name == chosen:  # No command pays for another's imports.
+            module = import_module(f"stepwatch._commands.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser

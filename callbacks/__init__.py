@@ -1,0 +1,1 @@
+"""The monitor and the profilers, free of any training framework."""

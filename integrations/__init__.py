@@ -1,0 +1,1 @@
+"""One adapter per training framework, and the sinks for orchestrators."""

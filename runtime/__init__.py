@@ -1,0 +1,1 @@
+"""The parts that run inside a training job."""

@@ -1,0 +1,1 @@
+"""Stragglers and slowdowns, found from step times alone."""

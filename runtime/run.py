@@ -1,0 +1,130 @@
+"""What the callbacks and ranks of one run share: its id, folder, event log and store."""
+
+import itertools
+import os
+import posixpath
+import secrets
+import socket
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from .event_log import EventLog
+from .guard import shielded
+from .log import forget_warnings
+from .run_folder import RunFolder
+from .signals import Signals
+from .store import Store, default_store, own_connection, rank_and_world_size
+
+_distributed_runs = itertools.count()
+_joining = threading.Lock()
+
+
+@dataclass
+class _Shared:
+    """One run in this process. Callbacks join it until the first of them leaves."""
+
+    id: str
+    place: tuple[int, int, int]
+    store: Any
+    signals: Signals = field(default_factory=Signals)
+    owners: set[int] = field(default_factory=set)
+    members: list["Run"] = field(default_factory=list)
+
+
+_joinable: _Shared | None = None
+
+
+class Run:
+    """One callback's handle on the run."""
+
+    def __init__(self, shared: _Shared, location: str) -> None:
+        self._shared = shared
+        self.id = shared.id
+        _, self.rank, self.world_size = shared.place
+        self.host = socket.gethostname()
+        self.signals = shared.signals
+        self.folder: RunFolder = RunFolder(location, shared.id)
+        self.events: EventLog
+        sibling = self._sibling()
+        if sibling:
+            self.folder, self.events = sibling.folder, sibling.events
+        else:
+            self.events = EventLog(self.folder, f"events/{self.id}/rank-{self.rank}.jsonl")
+
+    @property
+    def has_store(self) -> bool:
+        return self._shared.store is not None
+
+    def connect(self, name: str) -> Store | None:
+        """A new connection with keys under `name`, or None. It can block: use a thread."""
+        store = self._shared.store
+        if store is None:
+            return None
+        return Store(own_connection(store), f"stepwatch/{self.id}/{name}/")
+
+    def close(self) -> bool:
+        """Leave the run. True for the last callback that writes to this folder."""
+        global _joinable
+        with _joining:
+            if self not in self._shared.members:
+                return False
+            self._shared.members.remove(self)
+            if _joinable is self._shared:
+                _joinable = None
+            if not self._shared.members:
+                self._shared.store = None  # Holding it would keep the server's port taken.
+            if self._sibling():
+                return False
+        self.events.close()
+        return True
+
+    def _sibling(self) -> "Run | None":
+        same = (run for run in self._shared.members if run.folder.location == self.folder.location)
+        return next(same, None)
+
+
+def open_run(
+    owner: object,
+    *,
+    root: str | os.PathLike[str] | None = None,
+    output_dir: str | os.PathLike[str] | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+) -> Run:
+    """Join the run that is starting in this process, or begin one. No rank waits for another.
+
+    `root` is the framework's own folder. Rank and size default to torch.distributed's.
+    """
+    global _joinable
+    if rank is None or world_size is None:
+        rank, world_size = rank_and_world_size()
+    place = (os.getpid(), rank, world_size)
+    with _joining:
+        shared = _joinable
+        if shared is None or shared.place != place or id(owner) in shared.owners:
+            shared = _joinable = _begin(place)
+        default = posixpath.join(os.fspath(root or os.getcwd()), "stepwatch", shared.id)
+        run = Run(shared, default if output_dir is None else os.fspath(output_dir))
+        shared.owners.add(id(owner))
+        shared.members.append(run)
+    return run
+
+
+def _begin(place: tuple[int, int, int]) -> _Shared:
+    forget_warnings()
+    now = time.time()
+    # Ids sort by their start, also within a second.
+    fraction = f"{int(now % 1 * 1000):03}{secrets.token_hex(2)}"
+    run_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{fraction}"
+    store = None
+    if place[2] > 1:
+        with shielded("reaching the other ranks"):
+            found = default_store()
+            if found is not None:
+                attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+                key = f"{attempt}-{next(_distributed_runs)}"
+                run_id = Store(found, "stepwatch/id/").set_if_absent(key, run_id.encode()).decode()
+                store = found
+    return _Shared(run_id, place, store)

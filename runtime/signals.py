@@ -1,0 +1,34 @@
+"""What the callbacks of one run tell each other within a process."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.busy_with: str | None = None
+        """Work of ours that holds the training thread now. It is no stall."""
+        self.profiling = False
+        """Set from a window's warm-up to its end. Such steps say nothing about the job's pace."""
+        self.on_busy: list[Callable[[str | None], None]] = []
+        """Called on the training thread with the reason, and with None afterwards."""
+        self.on_slowdown: list[Callable[[str], None]] = []
+        """Called on rank 0, from a background thread, with what was found."""
+
+    @contextmanager
+    def busy(self, reason: str) -> Iterator[None]:
+        outer = self.busy_with
+        self._set_busy(reason)
+        try:
+            yield
+        finally:
+            self._set_busy(outer)
+
+    def slowdown(self, reason: str) -> None:
+        for listener in list(self.on_slowdown):
+            listener(reason)
+
+    def _set_busy(self, reason: str | None) -> None:
+        self.busy_with = reason
+        for listener in list(self.on_busy):
+            listener(reason)
