@@ -1,0 +1,1 @@
+"""Finds stalls, and the rank at fault."""
