@@ -1,0 +1,65 @@
+"""Celery: the custom state PROGRESS of the current task, with the Progress as its meta."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...runtime.progress import Progress
+from ._client import ClientSink
+from ._errors import SinkError
+from ._secret import Secret
+
+
+@dataclass(frozen=True)
+class _Task:
+    id: str
+    backend_url: Secret | None
+    serializer: str
+    app: Any = field(default=None, repr=False)
+    request: Any = field(default=None, repr=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An app pickles its settings, passwords included."""
+        return _Task, (self.id, self.backend_url, self.serializer)
+
+
+class CelerySink(ClientSink[_Task]):
+    """Sets `AsyncResult.state` to "PROGRESS" and `.info` to `Progress.to_dict()`."""
+
+    _module = "celery"
+    _nowhere = "CelerySink is not inside a task that a Celery worker runs"
+
+    def open(self) -> None:
+        super().open()
+        self._client = None
+
+    def _find_target(self) -> _Task | None:
+        from celery import current_task as task
+
+        if not task or task.request.id is None:
+            return None
+        url = task.app.conf.result_backend
+        hidden = Secret.hide(url) if url and isinstance(url, str) else None
+        return _Task(
+            task.request.id, hidden, task.app.conf.result_serializer, task.app, task.request
+        )
+
+    def _send(self, target: _Task, progress: Progress) -> None:
+        from celery import states
+
+        if self._client is None:
+            self._client = target.app or _app_for_spawned_rank(target)
+        backend = self._client.backend
+        if target.backend_url is None and backend.as_uri() == "disabled://":
+            raise SinkError("CelerySink needs the app to have a result backend")
+        # A late update must not replace the task's own result. The rpc backend cannot be asked.
+        if backend.persistent and backend.get_state(target.id) in states.READY_STATES:
+            return
+        backend.store_result(target.id, progress.to_dict(), "PROGRESS", request=target.request)
+
+
+def _app_for_spawned_rank(task: _Task) -> Any:
+    from celery import Celery
+
+    app = Celery(backend=task.backend_url and task.backend_url.reveal(), set_as_current=False)
+    app.conf.update(result_serializer=task.serializer, result_accept_content=[task.serializer])
+    return app

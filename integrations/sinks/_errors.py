@@ -1,0 +1,57 @@
+"""Failures of a sink, told without the client's own text, which may quote a URL or a token."""
+
+import os
+import socket
+import ssl
+from collections.abc import Callable, Iterator
+
+
+class SinkError(Exception):
+    """A sink could not deliver. `status` is the HTTP status, if the target answered."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def call_privately(target: str, call: Callable[[], object]) -> None:
+    """Run `call`, and turn what it raises into a SinkError that is safe to log."""
+    try:
+        call()
+    except SinkError:
+        raise
+    except Exception as error:  # noqa: BLE001
+        causes = list(_causes(error))
+        status = next(filter(None, map(_status, causes)), None)
+        reason = next(filter(None, map(_reason, causes)), type(error).__name__)
+    else:
+        return
+    # Raised out here, so that the client's error is not chained to ours.
+    raise SinkError(f"{target}: {f'HTTP {status}' if status else reason}", status)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _status(error: BaseException) -> int | None:
+    response = getattr(error, "response", None)
+    status = getattr(response, "status_code", None) or getattr(error, "code", None)
+    return status if isinstance(status, int) else None
+
+
+def _reason(error: BaseException) -> str | None:
+    if isinstance(error, ssl.SSLError):
+        return f"TLS error {getattr(error, 'reason', '')}"
+    if isinstance(error, socket.gaierror):
+        return "its host name does not resolve"
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    mlflow_code = getattr(error, "error_code", None)
+    return mlflow_code if isinstance(mlflow_code, str) and mlflow_code != "INTERNAL_ERROR" else None

@@ -1,0 +1,79 @@
+"""Prefect: a progress bar among the artifacts of the current flow or task run."""
+
+from typing import NamedTuple
+from uuid import UUID
+
+from ...analysis.words import duration
+from ...runtime.progress import Progress
+from ._client import ClientSink
+from ._http import TIMEOUT_SECONDS
+from ._secret import Secret
+
+
+class _Run(NamedTuple):
+    api_url: Secret
+    flow_run_id: UUID | None
+    task_run_id: UUID | None
+
+
+class PrefectSink(ClientSink[_Run]):
+    """One progress artifact for each run of the monitor. Use it inside a flow or a task."""
+
+    min_seconds = 5.0
+    _module = "prefect"
+    _nowhere = "PrefectSink is not inside a Prefect flow or task"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._artifact_id: UUID | None = None
+
+    def open(self) -> None:
+        super().open()
+        self._artifact_id = self._client = None
+
+    def _find_target(self) -> _Run | None:
+        from prefect.context import FlowRunContext, TaskRunContext
+
+        if task := TaskRunContext.get():
+            api_url = Secret.hide(str(task.client.api_url))
+            return _Run(api_url, task.task_run.flow_run_id, task.task_run.id)
+        if (flow := FlowRunContext.get()) and flow.flow_run:
+            return _Run(Secret.hide(str(flow.client.api_url)), flow.flow_run.id, None)
+        return None
+
+    def _send(self, target: _Run, progress: Progress) -> None:
+        from prefect import get_client, settings
+        from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+
+        # Prefect's own retries take a minute, and would deliver a state that old.
+        changes = {
+            settings.PREFECT_API_URL: target.api_url.reveal(),
+            settings.PREFECT_CLIENT_MAX_RETRIES: 0,
+        }
+        percent, description = progress.percent or 0.0, _describe(progress)
+        with settings.temporary_settings(changes):
+            if self._client is None:
+                self._client = get_client({"timeout": TIMEOUT_SECONDS}, sync_client=True)
+            if self._artifact_id is None:
+                artifact = ArtifactCreate(
+                    type="progress",
+                    data=percent,
+                    description=description,
+                    flow_run_id=target.flow_run_id,
+                    task_run_id=target.task_run_id,
+                )
+                self._artifact_id = self._client.create_artifact(artifact).id
+            else:
+                update = ArtifactUpdate(data=percent, description=description)
+                self._client.update_artifact(self._artifact_id, update)
+        if progress.ended:
+            with self._client:  # Leaving the block is how this client is closed.
+                self._client = None
+
+
+def _describe(progress: Progress) -> str:
+    total = "" if progress.steps is None else f"/{progress.steps}"
+    text = f"{progress.stage} {progress.state}, batch {progress.step}{total}"
+    if progress.eta_seconds is None or progress.ended:
+        return text
+    return f"{text}, ETA {duration(progress.eta_seconds)}"

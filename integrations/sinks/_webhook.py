@@ -1,0 +1,103 @@
+"""Alerts as JSON, for a chat or paging service."""
+
+import html
+import os
+from collections.abc import Collection
+from typing import get_args
+
+from ...runtime.arguments import one_of
+from ...runtime.progress import Alert, AlertKind, Progress
+from ._errors import SinkError
+from ._http import is_web_address, post_json
+from ._secret import Secret, hide_argument
+
+_URL_VARIABLE = "STEPWATCH_WEBHOOK_URL"
+_TOKEN_VARIABLE = "STEPWATCH_WEBHOOK_TOKEN"
+_DEFAULT_KINDS = (*get_args(AlertKind), "failed")
+_BODY_REFUSED = (400, 413, 422)
+
+
+class WebhookSink:
+    """Posts each alert once, in order. `kinds` may also name the endings, "failed" and "finished".
+
+    Without a `url`, it is `$STEPWATCH_WEBHOOK_URL` and the token is `$STEPWATCH_WEBHOOK_TOKEN`.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        token: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+        kinds: str | Collection[str] = _DEFAULT_KINDS,
+    ) -> None:
+        if url is None and not os.environ.get(_URL_VARIABLE):
+            raise ValueError(f"WebhookSink needs a url, or ${_URL_VARIABLE}")
+        self._url = Secret(_URL_VARIABLE) if url is None else hide_argument("url", url)
+        if not is_web_address(self._url.reveal()):
+            raise ValueError(
+                "url must be an http:// or https:// URL (it is not quoted: it may be secret)"
+            )
+        self._token = None if token is None else hide_argument("token", token)
+        if token is None and url is None and os.environ.get(_TOKEN_VARIABLE):
+            self._token = Secret(_TOKEN_VARIABLE)
+        if ca_file is not None and not os.path.isfile(ca_file):
+            raise ValueError(f"ca_file must be a file of certificates or None, not {ca_file!r}")
+        self._ca_file = None if ca_file is None else os.path.abspath(ca_file)
+        self._kinds = tuple(
+            one_of("kinds", kind, (*_DEFAULT_KINDS, "finished"))
+            for kind in (kinds if isinstance(kinds, list | tuple | set | frozenset) else [kinds])
+        )
+        self._handled: set[Alert] = set()
+
+    def open(self) -> None:
+        self._handled = set()
+
+    def __call__(self, progress: Progress) -> None:
+        self._handled &= set(progress.alerts)
+        for alert in progress.alerts:
+            if alert.kind in self._kinds and alert not in self._handled:
+                self._post_alert(alert, progress)
+        if progress.ended and progress.state in self._kinds:
+            message = f"{progress.stage} {progress.state} at step {progress.train_step}"
+            self._post(progress, progress.state, message, progress.train_step)
+
+    def __repr__(self) -> str:
+        return f"WebhookSink(kinds={self._kinds!r})"
+
+    def _post_alert(self, alert: Alert, progress: Progress) -> None:
+        try:
+            self._post(
+                progress, alert.kind, alert.message, alert.train_step, alert.ranks, alert.phase
+            )
+        except SinkError as error:
+            if error.status in _BODY_REFUSED:  # Resending it would hold up every later alert.
+                self._handled.add(alert)
+            raise
+        self._handled.add(alert)
+
+    def _post(
+        self,
+        progress: Progress,
+        kind: str,
+        message: str,
+        train_step: int,
+        ranks: tuple[int, ...] = (),
+        phase: str | None = None,
+    ) -> None:
+        body = {
+            "format": 1,
+            # Chat services show this key, and would read <...> in it as a link or a mention.
+            "text": html.escape(f"stepwatch {progress.run_id}: {message}", quote=False),
+            "kind": kind,
+            "message": message,
+            "train_step": train_step,
+            "ranks": ranks,
+            "phase": phase,
+            "run_id": progress.run_id,
+            "state": progress.state,
+            "percent": progress.percent,
+            "eta_seconds": progress.eta_seconds,
+        }
+        token = self._token.reveal() if self._token else None
+        post_json("the webhook", self._url.reveal(), body, token, self._ca_file)
