@@ -1,0 +1,21 @@
+"""The names of what a rank can be doing. Each has a usual time of its own."""
+
+DATA = "data"
+FORWARD = "forward"
+BACKWARD = "backward"
+OPTIMIZER = "optimizer"
+OTHER = "other"
+STEP_PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER)
+
+SETUP = "setup"
+SANITY_CHECK = "sanity check"
+EPOCH_START = "epoch start"
+EPOCH_END = "epoch end"
+VALIDATION_START = "validation start"
+VALIDATION = "validation"
+VALIDATION_END = "validation end"
+TEST = "test"
+PREDICT = "predict"
+CHECKPOINT = "checkpoint"
+PROFILER = "profiler"
+ENDING = "ending"

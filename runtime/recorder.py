@@ -1,0 +1,128 @@
+"""The training thread's only work: noting what begins when. Other threads make sense of it."""
+
+import statistics
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from .communication import Communication
+from .device_timeline import DeviceTimeline
+from .phases import PROFILER, STEP_PHASES
+from .timeline import INTERRUPTION_ENDS, WAIT_BEGINS, WAIT_ENDS, Mark, Span, Step, Timeline
+from .timers import Clock, HostTimer, timer_for
+
+__all__ = ["Position", "Recorder", "Span", "Step"]
+
+_MOST_UNREAD = 1_000_000
+_SIGNS = (WAIT_BEGINS, WAIT_ENDS, INTERRUPTION_ENDS)
+
+
+class Position(NamedTuple):
+    """`step` is the step in progress, from 1; between steps, the last one that ended."""
+
+    phase: str
+    since: float
+    step: int
+
+
+class Recorder:
+    """One run's marks. `enter`, `end_step`, `begin_wait` and `end_wait` never raise or block.
+
+    They are replaced by `use_device`, so look them up after it.
+    """
+
+    def __init__(self, clock: Clock = time.monotonic) -> None:
+        self.clock = clock
+        self.communication: Communication | None = None
+        """The newest figures of DDP's reducer."""
+        self._marks: deque[Mark] = deque(maxlen=_MOST_UNREAD)
+        self._timeline = Timeline(clock())
+        self._device: DeviceTimeline | None = None
+        self._reading = threading.RLock()
+        self._interrupted = False
+        note = self._marks.append
+
+        def enter(phase: str) -> None:
+            note((phase, clock()))
+
+        def end_step(batches: int = 1) -> None:
+            note((batches, clock()))
+
+        self.enter = enter
+        self.end_step = end_step
+
+    def use_device(self, device: Any) -> None:
+        """Time the parts of a step on this device. Call it before the first step."""
+        timer = timer_for(device, self.clock)
+        if isinstance(timer, HostTimer):
+            return
+        self._device = DeviceTimeline(timer)
+        note, clock, stamp = self._marks.append, self.clock, self._device.stamp
+
+        def enter(phase: str) -> None:
+            note((phase, clock()))
+            stamp(phase, True)
+
+        def end_step(batches: int = 1) -> None:
+            note((batches, clock()))
+            stamp(batches, False)
+
+        self.enter = enter
+        self.end_step = end_step
+
+    def begin_wait(self) -> None:
+        """The rank now waits for others, until `end_wait` or the next mark. Its phase stays."""
+        self._sign(WAIT_BEGINS)
+
+    def end_wait(self) -> None:
+        self._sign(WAIT_ENDS)
+
+    def interrupt(self, reason: str | None) -> None:
+        """Keep our own work out of the step; None resumes its phase. Fits `Signals.on_busy`."""
+        if self._interrupted != (reason is not None):
+            self._interrupted = reason is not None
+            self.enter(PROFILER if self._interrupted else INTERRUPTION_ENDS)
+
+    def resume_from(self, steps_done: int) -> None:
+        """Number the steps that follow from `steps_done` + 1."""
+        with self._reading:
+            self._read().steps_done = steps_done
+
+    @property
+    def phase_now(self) -> str:
+        """`position().phase` for the training thread, which as a rule needs no lock for it."""
+        with suppress(IndexError):
+            label = self._marks[-1][0]
+            if isinstance(label, str) and label not in _SIGNS:
+                return label
+        return self.position().phase
+
+    def position(self) -> Position:
+        with self._reading:
+            line = self._read()
+            return Position(line.phase, line.since, line.steps_done + (line.phase in STEP_PHASES))
+
+    def usual_seconds(self, phase: str) -> float | None:
+        """The median of the recent stays in a phase, so that one hang does not become usual."""
+        with self._reading:
+            stays = self._read().stays.get(phase)
+            return statistics.median_high(stays) if stays else None
+
+    def drain(self, final: bool = False) -> tuple[list[Step], list[Span]]:
+        """What has ended since the last call. A device's steps come late, unless `final`."""
+        with self._reading:
+            line = self._read()
+            steps, spans, line.steps, line.spans = line.steps, line.spans, [], []
+            return (self._device.retime(steps, final) if self._device else steps), spans
+
+    def _sign(self, sign: str) -> None:
+        self._marks.append((sign, self.clock()))
+        if self._device:
+            self._device.stamp(sign, False)
+
+    def _read(self) -> Timeline:
+        take = self._marks.popleft
+        self._timeline.read([take() for _ in range(len(self._marks))])
+        return self._timeline

@@ -1,0 +1,99 @@
+"""Turns a stream of marks (what began, and when) into training steps and other spans."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .phases import SETUP, STEP_PHASES
+
+WAIT_BEGINS = "<wait>"
+WAIT_ENDS = "</wait>"
+INTERRUPTION_ENDS = "<resume>"
+Mark = tuple[str | int, float]
+"""A phase that begins, one of the three signs above, or the number of steps that have ended."""
+
+_INDEX = {phase: index for index, phase in enumerate(STEP_PHASES)}
+_NO_WAITING = (0.0,) * len(STEP_PHASES)
+_USUAL_OF_LAST = 51
+
+
+class Step(NamedTuple):
+    """One training batch, or `batches` of them that the framework ran as one."""
+
+    number: int
+    batches: int
+    ended: float
+    seconds: float
+    phases: tuple[float, ...]
+    """Seconds in each of STEP_PHASES. They add up to `seconds`."""
+    waited: tuple[float, ...]
+    """The part of each that is known to have been waiting for other ranks."""
+
+
+class Span(NamedTuple):
+    """One stay in a phase that is no part of a step, after `step` steps had ended."""
+
+    phase: str
+    step: int
+    started: float
+    seconds: float
+
+
+class Timeline:
+    """A step is all the time in STEP_PHASES since the end of the step before it."""
+
+    def __init__(self, started: float) -> None:
+        self.phase = SETUP
+        self.since = started
+        self.steps_done = 0
+        self.steps: list[Step] = []
+        self.spans: list[Span] = []
+        self.stays: defaultdict[str, deque[float]] = defaultdict(
+            lambda: deque(maxlen=_USUAL_OF_LAST)
+        )
+        self._counted_until = started
+        self._phase_before = SETUP
+        self._waiting_since: float | None = None
+        self._seconds = list(_NO_WAITING)
+        self._waited: list[float] | None = None
+
+    def read(self, marks: Iterable[Mark]) -> None:
+        # This loop shares the interpreter with training, hence the local names.
+        phase, since, counted = self.phase, self.since, self._counted_until
+        seconds, stays, index_of = self._seconds, self.stays, _INDEX.get
+        index = index_of(phase)
+        for label, now in marks:
+            if label is WAIT_BEGINS:
+                self._waiting_since = now
+                continue
+            if self._waiting_since is not None:
+                self._end_wait(index, now - self._waiting_since)
+            if label is WAIT_ENDS:
+                continue
+            if index is not None:
+                seconds[index] += now - counted
+            counted = now
+            if isinstance(label, int):
+                self._end_step(label, now)
+                continue
+            stays[phase].append(now - since)
+            if index is None:
+                self.spans.append(Span(phase, self.steps_done, since, now - since))
+            if label is INTERRUPTION_ENDS:
+                label = self._phase_before
+            self._phase_before, phase, since, index = phase, label, now, index_of(label)
+        self.phase, self.since, self._counted_until = phase, since, counted
+
+    def _end_wait(self, index: int | None, seconds: float) -> None:
+        self._waiting_since = None
+        if index is not None:
+            self._waited = self._waited or list(_NO_WAITING)
+            self._waited[index] += seconds
+
+    def _end_step(self, batches: int, now: float) -> None:
+        self.steps_done += batches
+        phases = tuple(self._seconds)
+        waited = tuple(self._waited) if self._waited else _NO_WAITING
+        self.steps.append(Step(self.steps_done, batches, now, sum(phases), phases, waited))
+        self._seconds[:] = _NO_WAITING
+        self._waited = None
