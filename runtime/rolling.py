@@ -1,0 +1,100 @@
+"""Averages of durations, in constant time and memory."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from statistics import median
+
+_CHANGE_FACTOR = 1.25  # This far from the usual time, on the same side ...
+_CHANGE_SAMPLES = 8  # ... this many times in a row, is a lasting change of speed.
+_SPIKE_FACTOR = 5.0
+_WARM_UP_FACTOR = 1.5
+_WARM_UP_SAMPLES = 16
+
+
+class RollingMean:
+    """The plain mean of the last `history` values."""
+
+    def __init__(self, history: int) -> None:
+        self._values: deque[float] = deque(maxlen=history)
+
+    def extend(self, values: Iterable[float]) -> None:
+        self._values.extend(values)
+
+    @property
+    def mean(self) -> float | None:
+        return math.fsum(self._values) / len(self._values) if self._values else None
+
+
+class Pace:
+    """What the next of a series of durations should cost, on average.
+
+    Slow leading samples are warm-up. A lasting change discards what came before it. Spikes are
+    averaged over a longer stretch than the window, and the largest is taken as a one-off.
+    """
+
+    def __init__(self, history: int) -> None:
+        self._window: deque[float] = deque(maxlen=history)
+        self._usual = 0.0
+        self._seen = 0
+        self._streak: list[float] = []
+        self._forget_spikes()
+
+    def _forget_spikes(self) -> None:
+        self._spikes_since = self._seen
+        self._spike_seconds = self._largest_spike = 0.0
+
+    def add(self, seconds: float) -> None:
+        self._seen += 1
+        if self._seen <= _WARM_UP_SAMPLES:
+            self._add_early(seconds)
+            return
+        usual = self._usual
+        if usual / _CHANGE_FACTOR <= seconds <= usual * _CHANGE_FACTOR:
+            self._streak.clear()
+        elif self._has_changed(seconds):
+            return
+        elif seconds > usual * _SPIKE_FACTOR:
+            self._count_spike(seconds - usual)
+            seconds = usual
+        self._window.append(seconds)
+        if self._seen % (self._window.maxlen or 1) == 0:
+            self._usual = median(self._window)
+
+    def _add_early(self, seconds: float) -> None:
+        window = self._window
+        window.append(seconds)
+        while len(window) > 2 and window[0] > _WARM_UP_FACTOR * median(list(window)[1:]):
+            window.popleft()
+        self._usual = median(window)
+        if len(window) > 3 and seconds > self._usual * _SPIKE_FACTOR:
+            self._count_spike(seconds - self._usual)
+            window[-1] = self._usual
+
+    def _count_spike(self, excess: float) -> None:
+        self._spike_seconds += excess
+        self._largest_spike = max(self._largest_spike, excess)
+
+    def _has_changed(self, seconds: float) -> bool:
+        streak, usual = self._streak, self._usual
+        if streak and (streak[-1] > usual) != (seconds > usual):
+            streak.clear()
+        streak.append(seconds)
+        if len(streak) < _CHANGE_SAMPLES:
+            return False
+        self._window.clear()
+        self._window.extend(streak)
+        self._usual = median(streak)
+        streak.clear()
+        self._forget_spikes()
+        return True
+
+    @property
+    def seconds(self) -> float | None:
+        if not self._window:
+            return None
+        recurring = self._spike_seconds - self._largest_spike
+        stretch = max(self._seen - self._spikes_since, 1)
+        return math.fsum(self._window) / len(self._window) + recurring / stretch
