@@ -1,0 +1,142 @@
+"""`stepwatch analyze`: profiler traces in; a verdict, tables and exports out.
+
+Whatever only one option needs is imported when that option is used: on small traces, imports
+are most of the run time.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from stepwatch.analysis.errors import InputError
+from stepwatch.analysis.words import printable
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from stepwatch.analysis.results import Analysis
+
+DASK_CONNECT_SECONDS = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="+", metavar="PATH", help="trace files, folders or fsspec URLs")
+    add("--json", action="store_true", help="print what analysis.json holds, and nothing else")
+    add("-o", "--output", metavar="DIR", help="write analysis.json and the exports here")
+    add(
+        "--export",
+        action="append",
+        choices=["text", "db"],
+        help="with --output: text is CSV files (the default), db is SQLite; may be repeated",
+    )
+    add("--perfetto", metavar="FILE", help="write one timeline of all ranks (.json or .json.gz)")
+    add("--probe", metavar="FILE", help="compare bandwidths with a result of `stepwatch probe`")
+    add("--dask", metavar="ADDRESS", help="read the traces on this Dask scheduler's workers")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _check_outputs(arguments)
+    # The analysis does no linear algebra, and OpenBLAS's idle threads cost CPU time.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from stepwatch.analysis.analyze import analyze
+
+    with _executor(arguments.dask) as executor, _progress("Reading traces") as progress:
+        analysis = analyze(arguments.paths, executor, progress=progress, probe=arguments.probe)
+    for file in analysis.unreadable:
+        _say(f"left out {file.path}: {file.reason}")
+    # Files first: a reader that stops early (`| head`) must not cost them.
+    written = _write_outputs(analysis, arguments)
+    if arguments.json:
+        sys.stdout.buffer.write(analysis.to_json() + b"\n")
+    else:
+        from stepwatch.reports.tables import print_analysis
+        from stepwatch.reports.terminal import open_console
+
+        print_analysis(open_console(), analysis)
+    sys.stdout.flush()
+    for line in written:
+        _say(line)
+    return 0
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    """Refuse a bad output now, not after minutes of reading."""
+    if arguments.export and arguments.output is None:
+        raise InputError("--export needs --output DIR to write into")
+    if arguments.output is None and arguments.perfetto is None:
+        return
+    from stepwatch.reports.target import folder_and_name, output_folder
+
+    if arguments.output is not None:
+        output_folder(arguments.output)
+    if arguments.perfetto is not None:
+        folder_and_name(arguments.perfetto)
+
+
+def _write_outputs(analysis: Analysis, arguments: argparse.Namespace) -> list[str]:
+    written = []
+    if arguments.output is not None:
+        from stepwatch.reports.export import write_analysis
+
+        names = write_analysis(analysis, arguments.output, arguments.export or ["text"])
+        written.append(f"wrote analysis.json and {len(names) - 1} more to {arguments.output}")
+    if arguments.perfetto is not None:
+        from stepwatch.reports.perfetto import write_perfetto
+
+        with _progress("Merging the timeline") as progress:
+            write_perfetto(analysis, arguments.perfetto, progress)
+        written.append(f"wrote {arguments.perfetto}; open it at ui.perfetto.dev")
+    return written
+
+
+def _say(line: str) -> None:
+    print(f"stepwatch: {printable(line)}", file=sys.stderr)
+
+
+@contextmanager
+def _executor(address: str | None) -> Iterator[Executor | None]:
+    if address is None:
+        yield None
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise InputError("--dask needs Dask: pip install 'stepwatch[dask]'") from None
+    try:
+        client = Client(address, timeout=DASK_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"--dask {address}: no Dask scheduler answers: {error}") from None
+    with client:
+        if not client.nthreads():
+            _say(f"waiting for the first worker of {address}")
+        # Not pure: a file may have changed since the cluster last read that path.
+        yield client.get_executor(pure=False)
+
+
+@contextmanager
+def _progress(label: str) -> Iterator[Callable[[int, int], None] | None]:
+    """A bar on stderr if that is a terminal, which leaves no trace when it ends."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    # Redrawn on each update and not by a thread, since the readers may be forked meanwhile.
+    with Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        auto_refresh=False,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total, refresh=True)
