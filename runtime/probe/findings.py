@@ -39,8 +39,8 @@ def slow_ranks(ranks: Sequence[RankResult], device: str) -> list[Finding]:
             share = max(speeds) / usual
             if share < RANK_LIMITS[device]:
                 message = (
-                    f"rank {rank.rank} on {rank.host} {action} at {share:.0%} of the others' "
-                    f"speed: at best {max(speeds):.1f} against {usual:.1f} {unit}, "
+                    f"rank {rank.rank} on {rank.host} {action} at {_percent(share)} of the "
+                    f"others' speed: at best {max(speeds):.1f} against {usual:.1f} {unit}, "
                     f"in {len(speeds)} rounds"
                 )
                 findings.append(Finding(kind, [rank.rank], share, message, _RANK_ADVICE[device]))
@@ -104,7 +104,7 @@ def _link_finding(
     link, usual = max(evidence, key=lambda entry: entry[0].best_gb_per_s / entry[1])
     share = link.best_gb_per_s / usual
     message = (
-        f"{subject} at {share:.0%} of the other links' speed: "
+        f"{subject} at {_percent(share)} of the other links' speed: "
         f"at best {link.best_gb_per_s:.3g} against {usual:.3g} GB/s"
     )
     advice = (
@@ -113,3 +113,7 @@ def _link_finding(
         else "Check the network card, cable and switch port, and which interface the job uses."
     )
     return Finding(kind, ranks, share, message, advice)
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.01 else "under 1%"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     import torch
 
 MOST_REPEATS = 50
+# A message that takes this long shows the bandwidth. On a slow link, a larger one only costs time.
+LONG_ENOUGH_SECONDS = 0.04
 
 
 def measure_links(
@@ -23,52 +26,69 @@ def measure_links(
     """Every link of `rounds`, on every rank. `seconds` is for one direction of one round."""
     import torch
 
-    message = torch.zeros(size // 4, dtype=torch.float32, device=job.device)
+    buffer = torch.zeros(size // 4, dtype=torch.float32, device=job.device)
     mine = []
     for pairs in rounds:
         job.longest(0.0)  # Keeps one round's traffic out of the next.
         for low, high in (pair for pair in pairs if job.rank in pair):
             for src, dst in ((low, high), (high, low)):
-                pings = _round_trips(job, src, dst, message[:1], seconds / 4)
-                sends = _round_trips(job, src, dst, message, seconds * 3 / 4)
+                path = _Path(job, src, dst, answer=torch.zeros(1, device=job.device))
+                pings = path.times(buffer[:1], seconds / 4)
+                message = path.largest_worth_sending(buffer)
+                sends = path.times(message, seconds / 2)
                 if job.rank == src:
                     link = Link(
                         src,
                         dst,
                         same_host=hosts[src] == hosts[dst],
-                        bytes=size,
+                        bytes=message.nbytes,
                         latency_us=statistics.median(pings) / 2 * 1e6,
-                        gb_per_s=size / statistics.median(sends) / 1e9,
-                        best_gb_per_s=size / min(sends) / 1e9,
+                        gb_per_s=message.nbytes / statistics.median(sends) / 1e9,
+                        best_gb_per_s=message.nbytes / min(sends) / 1e9,
                     )
                     mine.append(link)
     return [link for links in job.gather(mine) for link in links]
 
 
-def _round_trips(
-    job: Job, src: int, dst: int, message: torch.Tensor, seconds: float
-) -> list[float]:
-    """Seconds from sending `message` until its receipt is confirmed. The sender sets the count."""
-    import torch
+@dataclass(frozen=True)
+class _Path:
+    """One direction of a link. Both ends make the same calls, and the sender makes the choices."""
 
-    answer = torch.zeros(1, device=job.device)
-    move = partial(_move, job)
+    job: Job
+    src: int
+    dst: int
+    answer: torch.Tensor
 
-    def round_trip() -> None:
-        move(message, src, dst)
-        move(answer, dst, src)
+    def times(self, message: torch.Tensor, seconds: float) -> list[float]:
+        """Seconds from sending `message` until its receipt is confirmed, several times."""
+        wanted = int(seconds / self._quickest(message))
+        repeats = self._senders_choice(min(max(wanted, FEWEST_SAMPLES), MOST_REPEATS))
+        return [self.job.time(partial(self._round_trip, message)) for _ in range(repeats)]
 
-    round_trip()  # The first call connects and allocates.
-    wanted = min(max(int(seconds / job.time(round_trip)), FEWEST_SAMPLES), MOST_REPEATS)
-    repeats = torch.tensor([wanted], device=job.device)
-    move(repeats, src, dst)
-    return [job.time(round_trip) for _ in range(int(repeats.item()))]
+    def largest_worth_sending(self, buffer: torch.Tensor) -> torch.Tensor:
+        for fraction in (64, 16, 4):
+            message = buffer[: len(buffer) // fraction]
+            if self._senders_choice(self._quickest(message) > LONG_ENOUGH_SECONDS):
+                return message
+        return buffer
 
+    def _quickest(self, message: torch.Tensor) -> float:
+        # Twice, since a first call may connect and allocate.
+        return min(self.job.time(partial(self._round_trip, message)) for _ in range(2))
 
-def _move(job: Job, tensor: torch.Tensor, src: int, dst: int) -> None:
-    import torch.distributed as dist
+    def _senders_choice(self, number: int) -> int:
+        choice = self.answer.new_full((1,), number)
+        self._move(choice, self.src, self.dst)
+        return int(choice.item())
 
-    if job.rank == src:
-        dist.send(tensor, dst)
-    else:
-        dist.recv(tensor, src)
+    def _round_trip(self, message: torch.Tensor) -> None:
+        self._move(message, self.src, self.dst)
+        self._move(self.answer, self.dst, self.src)
+
+    def _move(self, tensor: torch.Tensor, src: int, dst: int) -> None:
+        import torch.distributed as dist
+
+        if self.job.rank == src:
+            dist.send(tensor, dst)
+        else:
+            dist.recv(tensor, src)
