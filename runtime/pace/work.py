@@ -1,0 +1,27 @@
+"""A rank's recent steps as a small table, which is all that ranks tell each other of their pace."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..phases import STEP_PHASES
+from ..timeline import Step
+
+Table = NDArray[np.float32]
+"""A row per step, with the columns below, in seconds per batch."""
+
+OWN = slice(0, len(STEP_PHASES))
+"""The rank's own work in each phase: its time there, less its known waiting."""
+WHOLE = len(STEP_PHASES)
+STARVED = WHOLE + 1
+"""How long the training thread was ready to run, and the machine gave it no CPU."""
+COLUMNS = STARVED + 1
+
+
+def table_of(steps: list[Step], starved_share: float) -> Table:
+    table = np.empty((len(steps), COLUMNS), np.float32)
+    phases = np.array([step.phases for step in steps])
+    table[:, OWN] = phases - np.array([step.waited for step in steps])
+    table[:, WHOLE] = phases.sum(axis=1)
+    table[:, STARVED] = table[:, WHOLE] * starved_share
+    table /= np.array([max(step.batches, 1) for step in steps], np.float32)[:, None]
+    return table

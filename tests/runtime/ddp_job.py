@@ -1,0 +1,78 @@
+"""Two plain DDP ranks. Rank 1 is slow in one phase after another; each prints what it measured."""
+
+import json
+import time
+from dataclasses import asdict
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from stepwatch.runtime.model_hooks import watch_model
+from stepwatch.runtime.pace.watch import PaceWatch
+from stepwatch.runtime.recorder import Recorder
+from stepwatch.runtime.run import open_run
+from tests.support.waiting import wait_until
+
+DELAY = 0.08
+
+
+class Pause(torch.nn.Module):
+    def __init__(self, pause):
+        super().__init__()
+        self.pause = pause
+
+    def forward(self, rows):
+        self.pause("forward")
+        rows.register_hook(lambda _: self.pause("backward"))
+        return rows
+
+
+def train(slow_phase):
+    def pause(phase):
+        if phase == slow_phase and dist.get_rank() == 1:
+            time.sleep(DELAY)
+
+    nn = torch.nn
+    layers = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), Pause(pause), nn.Linear(8, 1))
+    model = nn.parallel.DistributedDataParallel(layers)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    recorder, alerts, steps = Recorder(), [], []
+    run = open_run(recorder, output_dir=slow_phase)
+    pace = PaceWatch(run, recorder, alerts.append)
+    pace.start()
+    unhook = watch_model(recorder, model, mark_phases=True)
+    for _ in range(40):
+        recorder.enter("data")
+        pause("data")
+        model(torch.randn(4, 4)).sum().backward()
+        optimizer.step()
+        recorder.end_step()
+        new, _ = recorder.drain()
+        steps += new
+        pace.add(new)
+    if run.rank == 0:
+        wait_until(lambda: alerts, "an alert", seconds=30)
+    dist.barrier()
+    unhook()
+    pace.close()
+    run.close()
+    return {
+        "alerts": [[alert.kind, alert.ranks, alert.phase] for alert in alerts],
+        "phases": np.median([step.phases for step in steps], axis=0).tolist(),
+        "waited": np.median([step.waited for step in steps], axis=0).tolist(),
+        "communication": asdict(recorder.communication),
+        "free_comm_hook": model.register_comm_hook(None, passing_hook) is None,
+    }
+
+
+def passing_hook(state, bucket):
+    return dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    results = {phase: train(phase) for phase in ("data", "forward", "backward")}
+    print("RESULT", json.dumps(results), flush=True)
+    dist.barrier()
+    dist.destroy_process_group()

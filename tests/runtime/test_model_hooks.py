@@ -1,0 +1,109 @@
+import copy
+import io
+import json
+
+import pytest
+import torch
+
+from stepwatch.runtime.model_hooks import watch_model
+from stepwatch.runtime.recorder import Recorder
+from tests.runtime import ddp_job
+from tests.support.clock import FakeClock
+from tests.support.ranks import run_ranks
+
+pytestmark = pytest.mark.usefixtures("no_faults")
+
+
+class Timed(torch.nn.Linear):
+    """Takes 2 s forward and 3 s backward on a fake clock."""
+
+    def forward(self, rows, clock):
+        clock.advance(2)
+        hidden = super().forward(rows)
+        if hidden.requires_grad:
+            hidden.register_hook(lambda _: clock.advance(3))
+        return {"extra": None, "loss": (hidden * 2).sum()}
+
+
+def test_phases_of_a_plain_loop_also_under_accumulation():
+    clock, model = FakeClock(), Timed(4, 1)
+    recorder, optimizer = Recorder(clock), torch.optim.SGD(model.parameters())
+    unhook = watch_model(recorder, model, mark_phases=True)
+    for batch in range(2):
+        recorder.enter("data")
+        clock.advance(1)
+        model(torch.ones(4), clock)["loss"].backward()
+        if batch == 1:
+            optimizer.step(lambda: clock.advance(4))
+        clock.advance(5)
+        recorder.end_step()
+    assert [step.phases for step in recorder.drain()[0]] == [(1, 2, 3, 0, 5), (1, 2, 3, 4, 5)]
+    recorder.enter("validation")
+    model(torch.ones(4), clock)["loss"].backward()
+    assert recorder.position().phase == "validation"
+    unhook()
+    recorder.enter("data")
+    model(torch.ones(4), clock)
+    optimizer.step()
+    assert recorder.position().phase == "data"
+
+
+def test_copies_of_a_hooked_model_work_and_hold_nothing_of_ours():
+    recorder, model, saved = Recorder(), torch.nn.Linear(4, 1), io.BytesIO()
+    unhook = watch_model(recorder, model, mark_phases=True)
+    torch.save(model, saved)
+    copies = [copy.deepcopy(model), torch.load(io.BytesIO(saved.getvalue()), weights_only=False)]
+    unhook()
+    recorder.enter("data")
+    assert all(torch.equal(each(torch.ones(4)), model(torch.ones(4))) for each in copies)
+    assert recorder.position().phase == "data"
+    assert b"stepwatch." not in saved.getvalue()
+
+
+def test_a_hooked_model_compiles_to_one_graph():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 1))
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    recorder = Recorder()
+    unhooks = [watch_model(recorder, each, mark_phases=True) for each in (model, compiled)]
+    recorder.enter("data")
+    compiled(torch.ones(4)).sum().backward()
+    for unhook in unhooks:
+        unhook()
+    assert recorder.usual_seconds("backward") is not None
+
+
+@pytest.fixture(scope="module")
+def ddp(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ddp")
+    outcomes = run_ranks([ddp_job.__file__], cwd=folder)
+    assert not any(each.having("training goes on") for each in outcomes)
+    return folder, [json.loads(each.having("RESULT")[0].partition(" ")[2]) for each in outcomes]
+
+
+@pytest.mark.parametrize(("phase", "index"), [("data", 0), ("forward", 1), ("backward", 2)])
+def test_under_ddp_the_slow_rank_works_and_the_other_waits(ddp, phase, index):
+    fast, slow = (results[phase] for results in ddp[1])
+    assert slow["phases"][index] - slow["waited"][index] >= ddp_job.DELAY
+    assert sum(fast["waited"]) > ddp_job.DELAY / 2
+    assert sum(fast["phases"]) - sum(fast["waited"]) < ddp_job.DELAY / 2
+    assert [alert for alert in fast["alerts"] if alert[0] == "straggler"] == [
+        ["straggler", [1], phase]
+    ]
+    assert slow["alerts"] == []
+
+
+def test_the_reducers_moments_are_read_and_its_hook_is_left_free(ddp):
+    for results in ddp[1]:
+        moments = results["backward"]["communication"]
+        assert 0 == moments["forward_start"] < moments["backward_compute_start"]
+        assert moments["backward_compute_start"] < moments["backward_compute_end"]
+        assert moments["backward_comm_start"] < moments["backward_comm_end"]
+        parts = moments["overlap_seconds"] + moments["exposed_seconds"]
+        assert parts == pytest.approx(moments["comm_seconds"])
+        assert results["backward"]["free_comm_hook"]
+
+
+def test_rank_0_writes_each_ranks_pace(ddp):
+    overview = json.loads((ddp[0] / "backward/ranks.json").read_text())
+    assert overview["format"] == 1
+    assert [row["rank"] for row in overview["ranks"]] == [0, 1]
