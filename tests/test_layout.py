@@ -1,0 +1,62 @@
+"""The rules of the source tree."""
+
+import ast
+import re
+
+import pytest
+
+import stepwatch
+from tests.support.ranks import ROOT, run_python
+
+TOP_TO_BOTTOM = ["api", "integrations", "callbacks", "reports", "runtime", "analysis"]
+FRAMEWORKS = {"lightning", "pytorch_lightning", "keras", "transformers"}
+
+
+def imports_of(folder):
+    """(file, the imported module's parts) for each import, with relative ones made absolute."""
+    for path in (ROOT / folder).rglob("*.py"):
+        package = ["stepwatch", *path.relative_to(ROOT).parts[folder == "api" : -1]]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((path, alias.name.split(".")) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                base = package[: len(package) - node.level + 1] if node.level else []
+                module = node.module.split(".") if node.module else []
+                yield from ((path, [*base, *module, alias.name]) for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", TOP_TO_BOTTOM[1:])
+def test_a_folder_imports_only_folders_below_it(folder):
+    allowed = [["stepwatch", name] for name in TOP_TO_BOTTOM[TOP_TO_BOTTOM.index(folder) :]]
+    ours = [(path, parts) for path, parts in imports_of(folder) if parts[0] == "stepwatch"]
+    assert ours
+    assert [(path, parts) for path, parts in ours if parts[:2] not in allowed] == []
+
+
+@pytest.mark.parametrize("folder", TOP_TO_BOTTOM[2:])
+def test_only_adapters_import_a_framework(folder):
+    banned = FRAMEWORKS | ({"torch"} if folder in ("analysis", "reports") else set())
+    assert [(path, parts) for path, parts in imports_of(folder) if parts[0] in banned] == []
+
+
+def test_setuptools_is_told_of_every_package():
+    listed = re.findall(r'^    "(stepwatch[\w.]*)",$', (ROOT / "pyproject.toml").read_text(), re.M)
+    on_disk = {
+        ".".join(["stepwatch", *path.relative_to(ROOT).parts[folder == "api" : -1]])
+        for folder in TOP_TO_BOTTOM
+        for path in (ROOT / folder).rglob("*.py")
+    }
+    assert set(listed) == on_disk
+
+
+def test_importing_stepwatch_imports_no_framework():
+    code = "import sys, stepwatch; stepwatch.analyze, stepwatch.Progress; print(*sys.modules)"
+    loaded = set(run_python(["-c", code]).output.split())
+    assert "stepwatch" in loaded
+    assert not loaded & (FRAMEWORKS | {"torch"})
+
+
+def test_every_public_name_loads_and_no_other():
+    assert [getattr(stepwatch, name).__name__ for name in stepwatch.__all__] == stepwatch.__all__
+    with pytest.raises(AttributeError, match="'Monitor'"):
+        stepwatch.Monitor  # noqa: B018
