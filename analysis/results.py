@@ -17,7 +17,7 @@ FORMAT = 1
 VerdictKind = Literal[
     "straggler", "slow_link", "communication", "uneven", "idle", "healthy", "unknown"
 ]
-SpanKind = Literal["compute", "transfer", "wait", "unmatched"]
+SpanKind = Literal["compute", "transfer", "wait", "unmatched", "host"]
 
 
 class Activity(msgspec.Struct, kw_only=True):
@@ -59,13 +59,13 @@ class Times(msgspec.Struct, kw_only=True):
     comm_us: float
     transfer_us: float | None  # matched collectives only
     wait_us: float | None
-    compute_us: float
-    overlap_us: float  # communication beside compute
+    compute_us: float | None  # None if the trace holds neither kernels nor operators
+    overlap_us: float | None  # communication beside compute
     overlap_pct: float | None  # of comm_us; None without communication
     exposed_us: float  # communication with no compute beside it
     exposed_transfer_us: float | None
     exposed_wait_us: float | None
-    idle_us: float  # neither compute nor communication
+    idle_us: float | None  # neither compute nor communication
 
 
 class RankResult(Times, kw_only=True):
@@ -181,7 +181,7 @@ class Span(msgspec.Struct, array_like=True):
 
 
 class Lane(msgspec.Struct, kw_only=True):
-    """One rank's bars. Compute bars never overlap each other; communication can overlap anything."""
+    """One rank's bars. Compute, communication and the host's phases can overlap each other."""
 
     rank: int
     spans: list[Span]
