@@ -8,7 +8,11 @@ from typing import Any, Literal
 
 import msgspec
 
-Activity = Literal["stuck", "waiting", "moving", "busy", "left", "silent", "unwatched"]
+from ..version import FORMAT
+
+Activity = Literal[
+    "stuck", "waiting", "moving", "busy", "left", "silent", "unwatched", "unreachable"
+]
 Cause = Literal["hang", "frozen", "left", "mismatch", "late", "collective", "unknown"]
 
 TRAINING_THREAD = "training"
@@ -43,6 +47,7 @@ class Collective:
     operation: str
     number: int | None = None
     group: str | None = None
+    group_size: int | None = None
     sizes: tuple[tuple[int, ...], ...] = ()
     finished: bool = False
     seen_before: bool | None = None
@@ -95,7 +100,7 @@ class StallReport:
 
     def to_dict(self) -> dict[str, Any]:
         """Return what the report's JSON file holds."""
-        return {"format": 1, **msgspec.json.decode(msgspec.json.encode(self))}
+        return {"format": FORMAT, **msgspec.json.decode(msgspec.json.encode(self))}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> StallReport:

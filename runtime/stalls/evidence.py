@@ -1,0 +1,117 @@
+"""From a verdict to its report: the record, the lines for the log, and the files."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...analysis.words import duration, printable, rank_list
+from ..run_folder import RunFolder
+from .report import TRAINING_THREAD, RankState, Stack, StallReport
+from .snapshot import Snapshot
+from .stacks import Frames, with_source
+from .verdict import judge
+from .wording import advice, culprit_line, whereabouts
+
+_MOST_LOGGED_STACKS = 3
+_MOST_LOGGED_FRAMES = 25
+
+
+def build_report(run_id: str, snapshots: Sequence[Snapshot]) -> StallReport:
+    verdict = judge(snapshots)
+    culprits = tuple(culprit.rank for culprit in verdict.culprits)
+    steps = Counter(rank.train_step for rank in verdict.culprits or verdict.ranks)
+    del steps[None]
+    return StallReport(
+        run_id=run_id,
+        time=time.time(),
+        cause=verdict.cause,
+        culprits=culprits,
+        message=culprit_line(verdict),
+        advice=advice(verdict),
+        train_step=steps.most_common(1)[0][0] if steps else None,
+        ranks=verdict.ranks,
+        stacks=_grouped_stacks(snapshots, set(culprits)),
+    )
+
+
+def add_source(report: StallReport) -> StallReport:
+    """Fill in each frame's line of code. This reads files, which can block."""
+    return replace(
+        report,
+        ranks=tuple(
+            replace(rank, line=with_source(rank.line)) if rank.line else rank
+            for rank in report.ranks
+        ),
+        stacks=tuple(
+            replace(stack, frames=tuple(map(with_source, stack.frames))) for stack in report.stacks
+        ),
+    )
+
+
+def log_text(report: StallReport) -> str:
+    """The verdict and the culprits' stacks; where there is no culprit, the most common stack."""
+    telling = [
+        stack
+        for stack in report.stacks
+        if (stack.thread == TRAINING_THREAD or stack.thread.startswith("loader worker"))
+        and (not report.culprits or set(stack.ranks) & set(report.culprits))
+    ]
+    shown = telling[: _MOST_LOGGED_STACKS if report.culprits else 1]
+    stacks = [_stack_text(stack, _MOST_LOGGED_FRAMES) for stack in shown]
+    return "\n".join([printable(report.message), *stacks, f"  Next: {report.advice}"])
+
+
+def write_report(folder: RunFolder, name: str, report: StallReport) -> None:
+    """`name` ends in .json. A .txt twin is there for reading."""
+    folder.write_json(name, report.to_dict())
+    sections = [
+        f"{printable(report.message)}\nNext: {report.advice}",
+        _ranks_text(report.ranks),
+        *(_stack_text(stack, len(stack.frames)) for stack in report.stacks),
+    ]
+    text = "\n\n".join(sections) + "\n"
+    folder.write_bytes(name.removesuffix(".json") + ".txt", text.encode(errors="replace"))
+
+
+def _grouped_stacks(snapshots: Sequence[Snapshot], culprits: set[int]) -> tuple[Stack, ...]:
+    having: dict[tuple[str, Frames], list[int]] = defaultdict(list)
+    for snapshot in snapshots:
+        for thread, frames in snapshot.stacks.items():
+            if frames:
+                having[thread, frames].append(snapshot.state.rank)
+
+    def interest(stack: Stack) -> tuple[bool, bool, int]:
+        return culprits.isdisjoint(stack.ranks), stack.thread != TRAINING_THREAD, -len(stack.ranks)
+
+    stacks = (Stack(tuple(ranks), thread, frames) for (thread, frames), ranks in having.items())
+    return tuple(sorted(stacks, key=interest))
+
+
+def _stack_text(stack: Stack, most_frames: int) -> str:
+    thread = "training thread" if stack.thread == TRAINING_THREAD else stack.thread
+    lines = [f"  Stack of {rank_list(stack.ranks)}, {thread} (most recent call last):"]
+    if len(stack.frames) > most_frames:
+        lines.append(f"    ... {len(stack.frames) - most_frames} outer frames are in the report")
+    for frame in stack.frames[-most_frames:]:
+        lines.append(f'    File "{frame.file}", line {frame.line}, in {frame.function}')
+        if frame.code:
+            lines.append(f"      {frame.code}")
+    return "\n".join(map(printable, lines))
+
+
+def _ranks_text(ranks: Sequence[RankState]) -> str:
+    lines = []
+    for rank in ranks:
+        line = f"  rank {rank.rank}: {rank.activity}"
+        if rank.seconds is not None:
+            line += f" for {duration(rank.seconds)}"
+        if rank.host is not None:
+            line += f", {whereabouts(rank)} (host {rank.host}, pid {rank.pid})"
+        if call := rank.collective:
+            line += f"; {'last ran' if call.finished else 'waits in'} {call}"
+            line += f", sizes {[list(size) for size in call.sizes]}" if call.sizes else ""
+        lines.append(printable(line))
+    return "\n".join(lines)

@@ -1,0 +1,141 @@
+"""Other processes on this machine: whether they run, and their stacks. Linux only.
+
+A process that cannot run Python still dumps its stacks on DUMP_SIGNAL, into a nameless file that
+its forked children share. This leaves faulthandler's only timer to pytest and to the user.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import functools
+import os
+import signal
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from .stacks import Frames, read_dump
+
+ProcessState = Literal["alive", "stopped", "dead"]
+
+DUMP_SIGNAL = 53  # A real-time signal, which no launcher or scheduler uses.
+_DUMP_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Process:
+    """Names a process beyond doubt: ids are reused, and containers share host names."""
+
+    pid: int
+    machine: str | None = None
+    born: str | None = None
+    dump_descriptor: int | None = None
+    training_thread: int = 0
+
+    def state(self) -> ProcessState | None:
+        """None for a process on another machine."""
+        if self.machine is None or self.machine != _machine():
+            return None
+        return state_of(self.pid) if _birth(self.pid) == self.born else "dead"
+
+    def dumped_stack(self) -> Frames:
+        """The training thread's stack, if the process is on this machine and has dumped it."""
+        with suppress(OSError):
+            if self.state() == "alive":
+                dump = Path(f"/proc/{self.pid}/fd/{self.dump_descriptor}")
+                return read_dump(dump.read_text(errors="replace")).get(self.training_thread, ())
+        return ()
+
+    def kill(self) -> None:
+        if self.state() in ("alive", "stopped"):
+            with suppress(OSError):
+                os.kill(self.pid, signal.SIGKILL)
+
+
+def this_process(training_thread: int) -> Process:
+    pid = os.getpid()
+    return Process(pid, _machine(), _birth(pid), dump_descriptor(), training_thread)
+
+
+def state_of(pid: int) -> ProcessState:
+    letter = next(iter(_stat(pid)), "X")
+    return "dead" if letter in "ZX" else "stopped" if letter in "Tt" else "alive"
+
+
+def dump_descriptor() -> int | None:
+    """The file that this process dumps its stacks into, or None where it cannot."""
+    return _register_dumps(os.getpid())
+
+
+def forget_dumps() -> None:
+    if (descriptor := dump_descriptor()) is not None:
+        os.ftruncate(descriptor, 0)
+
+
+def forked_childs_stack(pid: int) -> Frames:
+    """Empty unless the child inherited our handler: the signal would kill any other."""
+    descriptor = dump_descriptor()
+    if descriptor is None or state_of(pid) != "alive" or not _handles_dump_signal(pid):
+        return ()
+    forget_dumps()
+    with suppress(ProcessLookupError):
+        os.kill(pid, DUMP_SIGNAL)
+    dump, deadline = b"", time.monotonic() + _DUMP_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(0.05)
+        before, dump = dump, os.pread(descriptor, 1 << 20, 0)
+        if dump and dump == before:
+            break
+    forget_dumps()
+    stacks = read_dump(dump.decode(errors="replace"))
+    return stacks.get(0, ())
+
+
+@functools.cache
+def _register_dumps(pid: int) -> int | None:
+    """Once per process and never undone, since a signal without its handler would be fatal."""
+    if sys.platform != "linux" or signal.getsignal(DUMP_SIGNAL) != signal.SIG_DFL:
+        return None
+    import fcntl
+
+    try:
+        descriptor = os.memfd_create("stepwatch-stacks")
+    except (AttributeError, OSError):
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
+    faulthandler.register(DUMP_SIGNAL, file=descriptor, all_threads=True)
+    return descriptor
+
+
+def _handles_dump_signal(pid: int) -> bool:
+    with suppress(OSError):
+        for line in Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines():
+            if line.startswith("SigCgt:"):
+                return bool(int(line.split()[1], 16) >> (DUMP_SIGNAL - 1) & 1)
+    return False
+
+
+def _machine() -> str | None:
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:
+        return None
+
+
+def _birth(pid: int) -> str | None:
+    fields = _stat(pid)
+    return fields[19] if fields else None
+
+
+def _stat(pid: int) -> list[str]:
+    """The fields that follow the process's name."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+    except OSError:
+        return []
