@@ -21,6 +21,14 @@ def no_intervals() -> Intervals:
     return np.empty((0, 2))
 
 
+class Transfer(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """One send or recv in a batch that ran as a single kernel."""
+
+    operation: str
+    peer: int | None
+    bytes: int | None
+
+
 class Collective(msgspec.Struct, array_like=True, gc=False):
     """One collective, send or receive: the kernel's time on a GPU, the worker's on gloo."""
 
@@ -40,7 +48,11 @@ class Collective(msgspec.Struct, array_like=True, gc=False):
     backend: str = "nccl"  # nccl (RCCL too), gloo, symm_mem, expert_parallel, ...
     lane: str = ""  # The stream or worker thread: a hint at the group where that is unknown.
     split_bytes: tuple[int, ...] | None = None  # all_to_all: bytes sent to each group member.
-    finished: bool = True  # False if the trace ended first: `end` is then a lower bound.
+    finished: bool = True  # False if the trace ended first: `end` is then not the real end.
+    input_bytes: int | None = None  # This rank's input. Often known where `bytes` is not.
+    # Where a send or recv has no `peer` because its group is unknown: each rank that it may be.
+    possible_peers: tuple[int, ...] = ()
+    transfers: tuple[Transfer, ...] = ()  # The parts of a send_recv.
 
 
 class Step(msgspec.Struct, array_like=True, gc=False):

@@ -1,0 +1,185 @@
+"""Decode blocks of events into arrays, and keep only what a summary is made from."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from decimal import Decimal
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from .arguments import Arguments, Identity
+from .names import PHASES, Role, role_of
+from .stream import DECODE_ERRORS
+from .timeline import Longest, Nanoseconds, Stretches
+
+BAD_TIMES = "skipped events whose times are impossible"
+
+_LATEST_US = 4e15  # The year 2096. Sums of two still fit an int64 of nanoseconds.
+_EXACT_BELOW_US = 2.0**44  # A float64 keeps the third decimal, give or take 2 ns.
+_NO_ARGUMENTS = msgspec.Raw(b"{}")
+_REMEMBERED_NAMES = 50_000
+
+ROW = np.dtype(
+    [("start", "i8"), ("end", "i8"), ("thread", "i4"), ("mark", "i4"), ("id", "i8"), ("seq", "i8")]
+)
+Rows = NDArray[np.void]
+T = TypeVar("T")
+
+
+class Event(msgspec.Struct, gc=False):
+    cat: str = ""
+    name: str = ""
+    tid: int | str | None = None
+    ts: float = math.nan
+    dur: float = math.nan  # Only complete events have one.
+    args: msgspec.Raw = _NO_ARGUMENTS
+
+
+class ExactStart(msgspec.Struct, gc=False):
+    ts: Decimal = Decimal(0)
+
+
+class Mark(NamedTuple):
+    """A name with its arguments. Most events of a training loop repeat an earlier one's."""
+
+    role: Role
+    name: str
+    arguments: Arguments
+
+
+class _Memo(dict[Any, int]):
+    def __init__(self, compute: Callable[[Any], int]) -> None:
+        self._compute = compute
+
+    def __missing__(self, key: Hashable) -> int:
+        self[key] = self._compute(key)
+        return self[key]
+
+    def of(self, keys: Iterable[Hashable]) -> NDArray[np.int64]:
+        return np.fromiter(map(self.__getitem__, keys), np.int64)
+
+
+decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
+_decode_starts = msgspec.json.Decoder(list[ExactStart]).decode
+_encode = msgspec.json.Encoder().encode
+
+
+class Events:
+    """All that has been kept so far. Times are nanoseconds on the file's own clock."""
+
+    def __init__(self) -> None:
+        self.notes: Counter[str] = Counter()
+        self.count = 0
+        self.marks: list[Mark] = []
+        self.stretches: dict[Role, Stretches] = defaultdict(Stretches)
+        self.operators: dict[int, Stretches] = defaultdict(Stretches)  # By thread
+        self.longest: dict[Role, Longest] = defaultdict(Longest)
+        self.threads = _Memo(lambda _: len(self.threads))
+        self._rows: dict[Role, list[Rows]] = defaultdict(list)
+        self._roles = _Memo(lambda key: int(role_of(*key)))
+        self._marks = _Memo(self._new_mark)
+
+    def rows(self, role: Role) -> Rows:
+        """The events of a role that are kept one by one, by start and outermost first."""
+        rows = np.concatenate([np.empty(0, ROW), *self._rows[role]])
+        rows = rows[np.lexsort((rows["id"], -rows["end"], rows["start"]))]
+        self._rows[role] = [rows]
+        return rows
+
+    def add(self, events: list[Event], text: bytes) -> None:
+        self.count += len(events)
+        if len(self._roles) > _REMEMBERED_NAMES:
+            self._roles.clear()
+        roles = self._roles.of([(event.cat, event.name) for event in events])
+        start, end, unfinished = self._times(events, text, roles)
+        for role in map(Role, np.bincount(roles).nonzero()[0].tolist()):
+            if role is Role.IGNORED:
+                continue
+            at = (roles == int(role)).nonzero()[0]
+            if role in (Role.KERNEL, Role.MEMORY, Role.BLOCKED) or role in PHASES:
+                self.stretches[role].add(start[at], end[at])
+            if role is Role.OPERATOR:
+                threads = self.threads.of([events[index].tid for index in at.tolist()])
+                for thread in set(threads.tolist()):
+                    own = at[threads == thread]
+                    self.operators[thread].add(start[own], end[own])
+            if role is Role.LAUNCH or role >= Role.STEP:
+                chosen = [events[index] for index in at.tolist()]
+                self._add_rows(role, chosen, start[at], end[at], unfinished[at])
+            elif role is not Role.BLOCKED:
+                self.longest[role].add(start[at], end[at], at, lambda index: events[index].name)
+
+    def _times(
+        self, events: list[Event], text: bytes, roles: NDArray[np.int64]
+    ) -> tuple[Nanoseconds, Nanoseconds, NDArray[np.bool_]]:
+        """Starts, ends, and which events never ended. Events without times lose their role."""
+        ts = np.fromiter(map(attrgetter("ts"), events), float, len(events))
+        dur = np.fromiter(map(attrgetter("dur"), events), float, len(events))
+        usable = (np.abs(ts) < _LATEST_US) & (dur < _LATEST_US)
+        if not usable.all():
+            if impossible := np.count_nonzero(roles[~usable & ~np.isnan(dur)]):
+                self.notes[BAD_TIMES] += int(impossible)
+            roles[~usable] = ts[~usable] = dur[~usable] = 0
+        whole = np.floor(ts)
+        fraction = ts - whole
+        if fraction[np.abs(ts) > _EXACT_BELOW_US].any():
+            exact = _decode_starts(text)
+            for index in roles.nonzero()[0].tolist():
+                fraction[index] = exact[index].ts - int(whole[index])
+        start = whole.astype(np.int64) * 1000 + np.rint(fraction * 1000).astype(np.int64)
+        return start, start + np.rint(np.maximum(dur, 0) * 1000).astype(np.int64), dur < 0
+
+    def _add_rows(
+        self,
+        role: Role,
+        events: list[Event],
+        start: Nanoseconds,
+        end: Nanoseconds,
+        unfinished: NDArray[np.bool_],
+    ) -> None:
+        rows = np.full(len(events), -1, ROW)
+        rows["start"], rows["end"] = start, end
+        rows["thread"] = self.threads.of([event.tid for event in events])
+        texts = [event.args for event in events]
+        array = b"[%b]" % b",".join(texts)
+        if role not in (Role.STEP, Role.CALL, Role.NCCL):
+            identities = _decode_each(Identity, array, texts)
+            field = "external_id" if role is Role.GLOO else "correlation"
+            rows["id"] = _int64(list(map(attrgetter(field), identities)))
+            rows["seq"] = _int64([identity.sequence for identity in identities])
+        if role is not Role.LAUNCH:
+            arguments = _decode_each(Arguments, array, texts)
+            for index in unfinished.nonzero()[0].tolist():
+                arguments[index].finished = False
+            number = int(role)
+            rows["mark"] = self._marks.of(
+                [(number, e.name, _encode(a)) for e, a in zip(events, arguments, strict=True)]
+            )
+        self._rows[role].append(rows)
+
+    def _new_mark(self, key: tuple[int, str, bytes]) -> int:
+        role, name, arguments = key
+        self.marks.append(Mark(Role(role), name, msgspec.json.decode(arguments, type=Arguments)))
+        return len(self.marks) - 1
+
+
+def _decode_each(kind: type[T], array: bytes, texts: list[msgspec.Raw]) -> list[T]:
+    """Decode each event's arguments. Those that do not fit count as none."""
+    try:
+        return msgspec.json.decode(array, type=list[kind], strict=False)  # type: ignore[valid-type]
+    except DECODE_ERRORS:
+        if len(texts) == 1:
+            return [kind()]
+    return [_decode_each(kind, b"[%b]" % bytes(text), [text])[0] for text in texts]
+
+
+def _int64(numbers: list[int]) -> list[int]:
+    if min(numbers) >= -1 and max(numbers) < 1 << 63:
+        return numbers
+    return [number if 0 <= number < 1 << 63 else -1 for number in numbers]

@@ -1,0 +1,160 @@
+"""What an event is, going by its category and name."""
+
+from __future__ import annotations
+
+import re
+from enum import IntEnum
+from functools import lru_cache
+
+from .skim import Verdict
+
+AFTER_LAST_STEP = "stepwatch: after the last step"
+STEP_NAME = re.compile(r"ProfilerStep#(\d{1,18})\Z", re.ASCII)
+
+
+class Role(IntEnum):
+    IGNORED = 0
+    KERNEL = 1
+    MEMORY = 2
+    LAUNCH = 3
+    OPERATOR = 4  # Computes, where the host does the computing.
+    BLOCKED = 5  # Waits for a collective.
+    ANNOTATION = 6
+    DATA = 7
+    BACKWARD = 8
+    FORWARD = 9
+    OPTIMIZER = 10
+    STEP = 11
+    # The events from here on describe communication, and their arguments are read.
+    COLLECTIVE_KERNEL = 12
+    CALL = 13  # c10d::allreduce_
+    PARAMETERS = 14  # record_param_comms
+    NCCL = 15  # nccl:all_reduce, on the calling thread
+    GLOO = 16  # gloo:all_reduce, on a worker thread
+
+
+# Where phases nest, the earlier one here wins: Lightning runs a whole step in Optimizer.step.
+PHASES = {
+    Role.DATA: "data",
+    Role.BACKWARD: "backward",
+    Role.FORWARD: "forward",
+    Role.OPTIMIZER: "optimizer",
+}
+
+_MEMORY = {"gpu_memcpy", "gpu_memset", "memcpy", "memset"}
+_RUNTIME = {"cuda_runtime", "cuda_driver", "runtime", "hip_runtime", "xpu_runtime"}
+_OPERATORS = {"cpu_op", "operator"}
+_LAUNCH = re.compile(r"Launch")
+_HOST_STALL = re.compile(r"(cuda|hip)((Device|Stream|Event)Synchro|Malloc|Free|HostAlloc)")
+# Operators that are needed even if a GPU computes. The oldest traces list annotations among them.
+_LANDMARKS = (
+    "c10d::", "symm_mem::", "record_param_comms", "nccl:", "gloo:", "autograd::engine",
+    "ProfilerStep#", "Optimizer.", "enumerate(DataLoader", "DistributedDataP", "FullySharded",
+    "##", "[pl]",
+)  # fmt: skip
+_COMPILED = ("Torch-Compiled Region", "CompiledFunction")
+_NO_COMPUTE = ("torch::", "torch.distributed", "_c10d_functional", "c10d_functional", "FSDP::")
+
+_PHASE_WORDS = {
+    Role.DATA: r"data_?load|data[ _]load|next_batch|get_batch|^\W*data\W*$",
+    Role.BACKWARD: r"backward|^autograd::engine",
+    Role.FORWARD: r"forward|training_step",
+    Role.OPTIMIZER: r"optimizer",
+}
+_PHASE_PATTERNS = {role: re.compile(words, re.IGNORECASE) for role, words in _PHASE_WORDS.items()}
+
+_KERNEL_BACKENDS = re.compile(
+    r"(?P<nccl>(?<![A-Za-z])(?:nccl|rccl|msccl))"
+    r"|(?P<expert_parallel>(?:deep_ep|hybrid_ep)::(?!layout::|.*get_dispatch_layout)"
+    r"|\b(?:dispatch|combine)Kernel|\bEp(?:Dispatch|Combine))"
+    r"|(?P<symm_mem>multimem_|(?:one|two)_shot_all_reduce|symmetric_memory::|nvshmem"
+    r"|\ballToAllV|\bexchangeSplitAndOffset)"
+    r"|(?P<custom>cross_device_reduce|(?:one|two)ShotAllReduce|allreduce_fusion|userbuffers_"
+    r"|quickreduce::)"
+)
+# In order: reduce_scatter is neither a reduce nor a scatter.
+_OPERATIONS = {
+    "barrier": "barrier",
+    "reducescatter": "reduce_scatter",
+    "allreduce": "all_reduce",
+    "crossdevicereduce": "all_reduce",
+    "allgather": "all_gather",
+    "alltoall": "all_to_all",
+    "broadcast": "broadcast",
+    "dispatch": "dispatch",
+    "combine": "combine",
+    "sendrecv": "unknown",  # NCCL runs nearly anything in its SendRecv kernel.
+    "send": "send",
+    "recv": "recv",
+    "reduce": "reduce",
+    "gather": "gather",
+    "scatter": "scatter",
+}
+
+
+def role_of(category: str, name: str) -> Role:
+    category = category.lower()
+    if category == "kernel":
+        return Role.COLLECTIVE_KERNEL if kernel_backend(name) else Role.KERNEL
+    if category in _MEMORY:
+        return Role.MEMORY
+    if category in _RUNTIME:
+        if _HOST_STALL.match(name):
+            return Role.ANNOTATION
+        return Role.LAUNCH if _LAUNCH.search(name) else Role.IGNORED
+    if category == "user_annotation" or (category in _OPERATORS and name.startswith(_LANDMARKS)):
+        return _landmark_role(name)
+    if category not in _OPERATORS:
+        return Role.IGNORED
+    if name.endswith("::wait_tensor"):
+        return Role.BLOCKED
+    computes = name.startswith(_COMPILED) or ("::" in name and not name.startswith(_NO_COMPUTE))
+    return Role.OPERATOR if computes else Role.IGNORED
+
+
+def skim_verdict(category: str, name_start: str, *, everything: bool) -> Verdict:
+    """Judge an event by the start of its name. `everything` keeps all that has a role."""
+    category = category.lower()
+    if category == "kernel":
+        return Verdict.COLLECTIVE_KERNEL if kernel_backend(name_start) else Verdict.KERNEL
+    if category in _OPERATORS:
+        return Verdict.KEEP if everything or name_start.startswith(_LANDMARKS) else Verdict.DROP
+    role = role_of(category, name_start)
+    if role is Role.LAUNCH and not everything:
+        return Verdict.LAUNCH
+    return Verdict.DROP if role is Role.IGNORED else Verdict.KEEP
+
+
+def _landmark_role(name: str) -> Role:
+    if name.startswith("nccl:"):
+        return Role.NCCL
+    if name.startswith("gloo:"):
+        return Role.GLOO
+    if name == "record_param_comms":
+        return Role.PARAMETERS
+    if name.startswith(("c10d::", "symm_mem::")):
+        return Role.IGNORED if operation_in(name) == "unknown" else Role.CALL
+    if STEP_NAME.match(name) or name == AFTER_LAST_STEP:
+        return Role.STEP
+    phases = (role for role, pattern in _PHASE_PATTERNS.items() if pattern.search(name))
+    return next(phases, Role.ANNOTATION)
+
+
+def kernel_backend(name: str) -> str | None:
+    """The communication library that a kernel belongs to, or None if the kernel computes."""
+    function = _function(name)
+    # Inductor names a kernel after all that it fuses, including the collective that follows.
+    match = None if function.startswith("triton_") else _KERNEL_BACKENDS.search(function)
+    return match.lastgroup if match else None
+
+
+@lru_cache(maxsize=1024)
+def operation_in(name: str) -> str:
+    """The collective operation that a name speaks of, in the spelling of torch.distributed."""
+    letters = _function(name).rpartition(":")[2].lower().replace("_", "")
+    return next((known for word, known in _OPERATIONS.items() if word in letters), "unknown")
+
+
+def _function(name: str) -> str:
+    """A kernel's name without its template and function parameters."""
+    return name.replace("(anonymous namespace)", "").partition("<")[0].partition("(")[0]

@@ -1,0 +1,213 @@
+"""Read one trace and reduce it to a RankSummary."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import Counter
+from contextlib import closing
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import InputError
+from ..summary import Collective, RankSummary, Span, Step
+from .events import BAD_TIMES, Events, decode_events
+from .gloo import gloo_collectives
+from .job import Job
+from .kernels import ToMicroseconds, kernel_collectives, lacks_launches
+from .names import PHASES, STEP_NAME, Role, skim_verdict
+from .skim import Skimmer
+from .source import CUT_OFF
+from .stream import LOST_EVENTS, TraceStream
+from .timeline import Nanoseconds, subtract, union
+
+_KEPT_ONE_BY_ONE = (Role.STEP, Role.COLLECTIVE_KERNEL, Role.CALL, Role.NCCL, Role.GLOO)
+_INLINE = ("gloo:send", "gloo:recv")  # These run on the calling thread.
+_SPAN_KINDS: dict[Role, Literal["compute", "memory"]] = {
+    Role.KERNEL: "compute",
+    Role.MEMORY: "memory",
+}
+
+
+def reduce_trace(path: str) -> RankSummary:
+    events, keys, partial_view = _read(path, everything=False)
+    # The first pass bets on a GPU trace in Kineto's order. It loses rarely, and only time.
+    if partial_view and (not _has_kernels(events) or lacks_launches(events)):
+        del events
+        events, keys, _ = _read(path, everything=True)
+    if not events.count:
+        cause = "is cut off before its first event" if events.notes[CUT_OFF] else "has no events"
+        raise InputError(f"{path}: the trace {cause}")
+    return _summarize(path, events, keys)
+
+
+def _read(path: str, *, everything: bool) -> tuple[Events, dict[str, Any], bool]:
+    """Return the events, the other keys, and whether operators or launches may be left out."""
+    events = Events()
+    with closing(TraceStream(path)) as stream:
+        everything = everything or stream.keys.get("deviceProperties") == []
+        skimmer = Skimmer(partial(skim_verdict, everything=everything))
+        for block, text in stream.blocks(decode_events, skimmer):
+            events.add(block, text)
+    events.notes += stream.notes
+    return events, stream.keys, skimmer.dropped_any and not everything
+
+
+def _has_kernels(events: Events) -> bool:
+    return Role.KERNEL in events.stretches or bool(len(events.rows(Role.COLLECTIVE_KERNEL)))
+
+
+def _summarize(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
+    job = Job(keys, path)
+    source, compute = _compute(events)
+    memory = events.stretches[Role.MEMORY].merged()
+    phases = _phases(events)
+    spans = [
+        (_SPAN_KINDS.get(role, "host"), *event)
+        for role, longest in events.longest.items()
+        if role is not Role.OPERATOR or source != "kernels"
+        for event in longest.events()
+    ]
+
+    edges = [time for _, _, *times in spans for time in times]
+    for intervals in (compute, memory, *phases.values()):
+        edges += intervals.ravel()[[0, -1]].tolist() if len(intervals) else []
+    for rows in map(events.rows, _KEPT_ONE_BY_ONE):
+        edges += [int(rows["start"][0]), int(rows["end"].max())] if len(rows) else []
+    origin = min(edges, default=0) // 1000 * 1000
+
+    def micros(times: Nanoseconds) -> NDArray[np.float64]:
+        return (times - origin) / 1000
+
+    steps, leftover = _steps(events, micros)
+    collectives = kernel_collectives(events, job, micros) + gloo_collectives(events, job, micros)
+    unrecognised = _unrecognised(events, job, collectives)
+    collectives = _in_issue_order(collectives, steps, leftover)
+    base = keys.get("baseTimeNanoseconds")
+    return RankSummary(
+        path=path,
+        rank=job.rank,
+        world_size=job.world_size,
+        host=job.host,
+        backend=job.backend,
+        origin_ns=origin + (int(base) if _is_epoch_time(base, origin) else 0),
+        file_origin_us=origin / 1000,
+        duration=(max(edges, default=origin) - origin) / 1000,
+        groups=job.groups,
+        group_descriptions=job.descriptions,
+        steps=steps,
+        collectives=collectives,
+        unrecognised=unrecognised,
+        compute=micros(compute),
+        compute_source=source,
+        memory=micros(memory),
+        phases={name: micros(intervals) for name, intervals in phases.items()},
+        spans=[
+            Span(kind, name, (start - origin) / 1000, (end - origin) / 1000)
+            for kind, name, start, end in sorted(spans, key=lambda s: (s[2], -s[3], s[1], s[0]))
+        ],
+        metadata=job.metadata,
+        warnings=_warnings(events.notes),
+    )
+
+
+def _is_epoch_time(base: Any, origin: int) -> bool:
+    """Whether `base` is to be added: a few versions wrote it beside absolute times."""
+    return type(base) in (int, float) and 0 < base < 4e18 and abs(origin) < 1e18
+
+
+def _compute(events: Events) -> tuple[Literal["kernels", "operators"] | None, Nanoseconds]:
+    if _has_kernels(events):
+        return "kernels", events.stretches[Role.KERNEL].merged()
+    nothing = np.empty((0, 2), np.int64)
+    # With NCCL the operators only queue work for a GPU, of which this trace shows nothing.
+    if not events.operators or len(events.rows(Role.NCCL)):
+        return None, nothing
+    calls, gloo = events.rows(Role.CALL), events.rows(Role.GLOO)
+    on_workers = [not events.marks[mark].name.startswith(_INLINE) for mark in gloo["mark"].tolist()]
+    workers = set(gloo["thread"][on_workers].tolist()) - set(calls["thread"].tolist())
+    busy = [own.merged() for thread, own in events.operators.items() if thread not in workers]
+    waits = np.column_stack((calls["start"], calls["end"]))
+    waits = np.concatenate((waits, events.stretches[Role.BLOCKED].merged()))
+    return "operators", subtract(union(*np.concatenate([nothing, *busy]).T), union(*waits.T))
+
+
+def _phases(events: Events) -> dict[str, Nanoseconds]:
+    phases, taken = {}, np.empty((0, 2), np.int64)
+    for role, name in PHASES.items():
+        if len(own := subtract(events.stretches[role].merged(), taken)):
+            phases[name] = own
+            taken = union(*np.concatenate((taken, own)).T)
+    return phases
+
+
+def _steps(events: Events, micros: ToMicroseconds) -> tuple[list[Step], float]:
+    """The steps, and the start of what our profiler recorded after the last of them."""
+    rows = events.rows(Role.STEP)
+    steps: dict[int, Step] = {}
+    leftover = float("inf")
+    times = (micros(rows[column]).tolist() for column in ("start", "end"))
+    for mark, start, end in zip(rows["mark"].tolist(), *times, strict=True):
+        if match := STEP_NAME.match(events.marks[mark].name):
+            step = steps.setdefault(int(match[1]), Step(int(match[1]), start, end))
+            step.end = max(step.end, end)
+        else:
+            leftover = start
+    return list(steps.values()), leftover
+
+
+def _in_issue_order(
+    collectives: list[Collective], steps: list[Step], leftover: float
+) -> list[Collective]:
+    """Sort by issue and give each its step. One whose issue is missing keeps its place in line."""
+    collectives.sort(key=lambda collective: collective.start)
+    first_issued: dict[str, float] = {}
+    next_issue: dict[str, float] = {}
+    when = []
+    for collective in reversed(collectives):
+        if (time := collective.issued) is None:
+            time = min(collective.start, next_issue.get(collective.lane, collective.start))
+        else:
+            next_issue[collective.lane], first_issued[collective.lane] = time, collective.start
+        when.append(time)
+    when.reverse()
+
+    starts = [step.start for step in steps]
+    for collective, time in zip(collectives, when, strict=True):
+        from_before = collective.start < first_issued.get(collective.lane, -1.0)
+        if (
+            not from_before
+            and (index := bisect_right(starts, time))
+            and time <= steps[index - 1].end
+        ):
+            collective.step = steps[index - 1].number
+    order = sorted(range(len(when)), key=when.__getitem__)
+    return [collectives[index] for index in order if when[index] < leftover]
+
+
+def _unrecognised(events: Events, job: Job, collectives: list[Collective]) -> str | None:
+    if job.world_size == 1:  # Alone, NCCL has nothing to launch.
+        return None
+    backends = {collective.backend for collective in collectives}
+    calls = Counter(events.marks[mark].name for mark in events.rows(Role.CALL)["mark"].tolist())
+    symmetric = sum(count for name, count in calls.items() if name.startswith("symm_mem::"))
+    if (nccl := len(events.rows(Role.NCCL))) and "nccl" not in backends:
+        if _has_kernels(events):
+            return f"the kernels of its {nccl} NCCL calls were not recognised"
+        return f"its {nccl} NCCL calls cannot be timed, as no GPU activity was recorded"
+    if symmetric and "symm_mem" not in backends:
+        return f"the kernels of its {symmetric} symmetric memory calls were not recognised"
+    if collectives:
+        return None
+    if calls:
+        return f"the work behind its {calls.total()} collective calls was not recognised"
+    if job.world_size or len(events.rows(Role.PARAMETERS)):
+        return "no collectives were recognised, though the trace is from a distributed job"
+    return None
+
+
+def _warnings(notes: Counter[str]) -> list[str]:
+    counted = (LOST_EVENTS, BAD_TIMES)
+    return [f"{note} ({notes[note]})" if note in counted else note for note in sorted(+notes)]
