@@ -33,7 +33,8 @@ def write_perfetto(
     folder, name = folder_and_name(target)
     with tempfile.TemporaryDirectory(prefix="stepwatch-") as scratch:
         path = Path(scratch, "timeline")
-        with igzip.open(path, "wb", 1) if name.endswith(".gz") else path.open("wb") as file:
+        opener: Callable[[Path, str], Any] = igzip.open if name.endswith(".gz") else open
+        with opener(path, "wb") as file:
             file.write(b'{"format":%d,"displayTimeUnit":"ms","traceEvents":[' % analysis.format)
             batches = filter(None, _Merger().batches(analysis, progress))
             for place, batch in enumerate(batches):

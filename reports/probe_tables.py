@@ -12,6 +12,8 @@ from ..runtime.probe.findings import slow_links
 from ..runtime.probe.result import CollectivePoint, MatmulPoint, MemoryPoint, ProbeResult
 from .terminal import (
     MOST_MATRIX_RANKS,
+    MOST_ROWS,
+    Rows,
     flagged,
     known,
     plain,
@@ -20,8 +22,6 @@ from .terminal import (
     rate,
     shown_of,
 )
-
-MOST_ROWS = 16
 
 
 def print_probe(console: Console, result: ProbeResult) -> None:
@@ -76,7 +76,7 @@ def _ranks(console: Console, result: ProbeResult) -> None:
         return f"{rate(statistics.median(speeds))} ({rate(max(speeds))})"
 
     shown = [result.ranks[rank] for rank in _telling_ranks(result, MOST_ROWS)]
-    rows = (
+    rows: Rows = (
         [
             str(each.rank),
             each.host,
@@ -124,7 +124,7 @@ def _links(console: Console, result: ProbeResult) -> None:
         print_matrix(console, "Links, latency", latencies)
         return
     shown = sorted(result.links, key=lambda x: ((x.src, x.dst) not in slow, x.gb_per_s))[:MOST_ROWS]
-    rows = (
+    rows: Rows = (
         [
             f"{link.src} to {link.dst}",
             "inside a host" if link.same_host else "between hosts",

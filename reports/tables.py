@@ -8,6 +8,8 @@ from ..analysis.results import Analysis, Link, Times, Traffic, Window
 from ..analysis.words import byte_size, micros, rank_list
 from .terminal import (
     MOST_MATRIX_RANKS,
+    MOST_ROWS,
+    Rows,
     flagged,
     known,
     percent,
@@ -19,8 +21,6 @@ from .terminal import (
 )
 from .text import verdict_lines
 
-# A large job gets its most telling rows. The exports hold all of them.
-MOST_ROWS = 16
 _TIMES = ("compute", "comm", "transfer", "wait", "overlap", "exposed", "idle")
 
 
@@ -44,7 +44,7 @@ def _times(times: Times) -> list[str]:
         *(known(span, micros) for span in spans),
         known(times.overlap_pct, percent),
         micros(times.exposed_us),
-        micros(times.idle_us),
+        known(times.idle_us, micros),
     ]
 
 
@@ -52,7 +52,7 @@ def _ranks(console: Console, window: Window) -> None:
     by_blame = sorted(window.ranks, key=lambda rank: -(rank.caused_wait_us or 0))
     shown = sorted(by_blame[:MOST_ROWS], key=lambda rank: rank.rank)
     straggler = window.straggler.rank if window.straggler else None
-    rows = (
+    rows: Rows = (
         [
             flagged(str(rank.rank), rank.rank == straggler),
             f"{rank.matched}/{rank.collectives}",
@@ -72,7 +72,7 @@ def _steps(console: Console, window: Window) -> None:
     if len(window.step_results) < 2:
         return
     longest = sorted(window.step_results, key=lambda step: -step.duration_us)[:MOST_ROWS]
-    rows = (
+    rows: Rows = (
         [str(step.step), micros(step.duration_us), *_times(step), known(step.late_rank)]
         for step in sorted(longest, key=lambda step: step.step)
     )
@@ -103,7 +103,7 @@ def _was_probed(window: Window) -> bool:
 
 def _operations(console: Console, window: Window) -> None:
     shown = window.operations[:MOST_ROWS]
-    rows = ([each.operation, each.group, *_traffic(window, each)] for each in shown)
+    rows: Rows = ([each.operation, each.group, *_traffic(window, each)] for each in shown)
     note = shown_of(len(shown), len(window.operations), "those that took the most time")
     header = ["operation", "group", *_traffic_header(window)]
     print_table(console, "Operations", header, rows, names=2, note=note)
@@ -113,7 +113,7 @@ def _groups(console: Console, window: Window) -> None:
     if len(window.groups) < 2:
         return
     shown = sorted(window.groups, key=lambda group: (not group.slow, -group.comm_us))[:MOST_ROWS]
-    rows = (
+    rows: Rows = (
         [
             flagged(group.name, group.slow),
             rank_list(group.ranks, most_runs=4).partition(" ")[2] if group.ranks else known(None),
@@ -135,7 +135,7 @@ def _waits(console: Console, window: Window) -> None:
         print_matrix(console, "Who made whom wait (each row waited for the columns)", cells)
         return
     longest = sorted(waits, key=lambda wait: -wait.wait_us)[:MOST_ROWS]
-    rows = ([str(wait.waiter), str(wait.cause), micros(wait.wait_us)] for wait in longest)
+    rows: Rows = ([str(wait.waiter), str(wait.cause), micros(wait.wait_us)] for wait in longest)
     note = shown_of(len(longest), len(waits), "the longest")
     print_table(console, "Who made whom wait", ["rank", "waited for", "time"], rows, note=note)
 
@@ -145,7 +145,7 @@ def _links(console: Console, window: Window) -> None:
         return not link.slow, link.kind != "measured", -link.bytes
 
     shown = sorted(window.links, key=telling)[:MOST_ROWS]
-    rows = (
+    rows: Rows = (
         [
             flagged(f"{link.source} to {link.target}", link.slow),
             link.kind,

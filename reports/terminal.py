@@ -13,9 +13,12 @@ from rich.text import Text
 from ..analysis.words import printable
 
 Cell = str | Text
+Rows = Iterable[Sequence[Cell]]
 UNKNOWN = "-"
 # Nothing is wrapped or cut in a pipe or a file.
 UNBOUNDED_WIDTH = 10_000
+# A large job gets its most telling rows. The JSON holds all of them.
+MOST_ROWS = 16
 MOST_MATRIX_RANKS = 8
 
 
@@ -49,7 +52,7 @@ def print_table(
     console: Console,
     title: str,
     header: Sequence[str],
-    rows: Iterable[Sequence[Cell]],
+    rows: Rows,
     *,
     names: int = 0,
     note: str = "",
