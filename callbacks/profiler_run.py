@@ -1,0 +1,111 @@
+"""Everything that a profiler callback has alive during one run."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..runtime.background import Ticker
+from ..runtime.guard import shielded
+from ..runtime.log import info
+from ..runtime.profiling.agenda import Agenda
+from ..runtime.profiling.exchange import Courier
+from ..runtime.profiling.last_resort import LastResort
+from ..runtime.profiling.listener import Listener
+from ..runtime.profiling.requests import Inbox
+from ..runtime.profiling.settings import Settings
+from ..runtime.profiling.windows import Windows
+from ..runtime.profiling.writer import TraceWriter
+from ..runtime.run import Run
+from ..runtime.signals import Signals
+from .closing import close_run
+
+_FAILED_FINISH_SECONDS = 60.0
+
+# The folders of each run's profilers. Every rank has the same profilers in the same order.
+_folders: weakref.WeakKeyDictionary[Signals, list[str]] = weakref.WeakKeyDictionary()
+
+
+class ProfilerRun:
+    """Made on the training thread."""
+
+    def __init__(
+        self,
+        run: Run,
+        settings: Settings,
+        step: int,
+        on_trace_ready: Callable[[str], object] | None,
+        make_courier: Callable[[Run, str], Courier | None],
+        still_running: Callable[[], bool] | None,
+    ) -> None:
+        self._run = run
+        self._finish_seconds = settings.finish_seconds
+        self._still_running = still_running or (lambda: True)
+        self._ending = threading.Lock()
+        self._ended = False
+
+        earlier = _folders.setdefault(run.signals, [])
+        name = f"profiler-{len(earlier)}"
+        takes_triggers = run.rank == 0 and run.folder.location not in earlier
+        earlier.append(run.folder.location)
+        inbox = Inbox(run.folder, run.id) if takes_triggers else None
+
+        self.agenda = Agenda(replace(settings.schedule, origin=step))
+        self._courier = make_courier(run, f"{name}/summaries")
+        self._writer = TraceWriter(run, settings, on_trace_ready, self._courier)
+        self.windows = Windows(run, self.agenda, settings.torch_options, self._writer)
+        self._listener = Listener(
+            run, f"{name}/windows", self.agenda, inbox, settings.cooldown_seconds
+        )
+        self._last_resort = LastResort(self.windows.stop, lambda: self.end(failed=True))
+        self._ticker = Ticker(
+            "triggers", self._listener.poll_seconds, self._tick, finish=self._listener.close
+        )
+        self.agenda.hurry = self._ticker.wake
+        if settings.on_slowdown:
+            run.signals.on_slowdown.append(self._listener.on_slowdown)
+        if inbox and run.folder.is_local:  # A trigger works from the first step on.
+            with shielded(f"writing to {run.folder.location}"):
+                inbox.beat()
+        self._ticker.start()
+
+    def end(self, failed: bool) -> None:
+        self.windows.stop()
+        if self.windows.is_open:  # This is not the training thread, and only that can stop it.
+            self._still_running = lambda: False
+            return
+        with self._ending:
+            self._finish(failed)
+
+    def _tick(self) -> None:
+        if self._still_running() and not self._last_resort.thread_has_ended:
+            self._listener.tick()
+        elif self.windows.is_open:
+            self._last_resort.interrupt()
+        elif self._ending.acquire(blocking=False):  # Whoever holds it is waiting for this thread.
+            try:
+                self.windows.stop()
+                self._finish(failed=True)
+            finally:
+                self._ending.release()
+
+    def _finish(self, failed: bool) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        seconds = self._finish_seconds
+        seconds = min(seconds, _FAILED_FINISH_SECONDS if failed else threading.TIMEOUT_MAX)
+        deadline = time.monotonic() + seconds
+        with self._run.signals.busy("profiler analysis"):
+            self._ticker.stop()
+            if self._courier:
+                self._courier.end_by(deadline, failed)
+            self._writer.close(deadline)
+            verdict = self._courier.close() if self._courier else []
+            close_run(self._run)
+        self._last_resort.cancel()
+        for line in verdict:
+            info(line)

@@ -1,0 +1,104 @@
+"""Makes the file that torch exported into ours: valid JSON, with our metadata, compressed."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from isal import igzip
+
+from ...analysis.summary import summarize
+from .pairing import Event, GlooCalls, label_events
+
+_BLOCK_BYTES = 4 << 20
+_EVENT_START = b"\n  {\n"
+_AFTER_LAST_STEP = b'"stepwatch: after the last step"'
+_BASE_TIME = re.compile(rb'"baseTimeNanoseconds": (\d+)')
+_GLOO_EVENT = re.compile(
+    rb'"cat": "user_annotation",\s*"name": "(gloo:\w+)",\s*"pid": \d+,\s*"tid": (\d+),'
+    rb'\s*"ts": ([\d.]+),[^{]*(\{[^}]*\})'
+)
+# torch writes names as they are, so a quote or a control character spoils the whole file.
+_ODD_NAME = re.compile(rb'"name": "([ !#-\[\]-~]*[^ !#-\[\]-~\n][^\n]*)",(?=\s+"pid")')
+_OPERATOR_SHAPES = re.compile(
+    rb'("name": "aten::[^{]*\{\s*[^\n\[]*)"Concrete Inputs": [^\n]*("Ev Idx")'
+)
+
+
+def finish_trace(
+    source: str,
+    target: str,
+    metadata: dict[str, Any],
+    calls: GlooCalls,
+    unfinished_step: int | None,
+    operator_shapes: bool,
+) -> None:
+    """Write `target` from `source`, a block at a time."""
+    events, last_block, names_rank = [], b"", False
+    base_ns = 0
+    for block in _blocks(source):
+        if base := _BASE_TIME.search(block):
+            base_ns = int(base[1])
+        names_rank = names_rank or b'"distributedInfo"' in block
+        events += [_event(found, base_ns) for found in _GLOO_EVENT.finditer(block)]
+        last_block = block
+    if b'"traceName"' not in last_block or not last_block.rstrip().endswith(b"}"):
+        raise OSError(f"{source} is cut off; is that disk full?")
+
+    head: dict[str, Any] = {"stepwatch": {**metadata, "collectives": label_events(events, calls)}}
+    if not names_rank:  # HolisticTraceAnalysis finds the rank in the first line that names one.
+        head = {"distributedInfo": {key: metadata[key] for key in ("rank", "world_size")}, **head}
+    opening = json.dumps(head).encode()[:-1] + b",\n"
+    with igzip.open(target, "wb", compresslevel=2) as file:
+        for index, block in enumerate(_blocks(source)):
+            block = _ODD_NAME.sub(_escape_name, block)
+            if not operator_shapes:
+                block = _OPERATOR_SHAPES.sub(rb"\1\2", block)
+            if unfinished_step is not None:
+                block = block.replace(b'"ProfilerStep#%d"' % unfinished_step, _AFTER_LAST_STEP)
+            file.write(block.replace(b"{", opening, 1).lstrip() if index == 0 else block)
+
+
+def summary_bytes(path: str, final_location: str) -> bytes:
+    summary = summarize(path)
+    summary.path = final_location
+    return summary.to_bytes()
+
+
+def _blocks(path: str) -> Iterator[bytes]:
+    """Pieces of the file that hold whole events."""
+    rest = b""
+    with open(path, "rb") as file:
+        while more := file.read(_BLOCK_BYTES):
+            rest += more
+            cut = rest.rfind(_EVENT_START)
+            if cut > 0:
+                yield rest[:cut]
+                rest = rest[cut:]
+    yield rest
+
+
+def _event(found: re.Match[bytes], base_ns: int) -> Event:
+    name, thread, micros, arguments = found.groups()
+    details = msgspec.json.decode(arguments)
+    sizes = details.get("Input Dims")
+    elements = None if sizes is None else sum(map(_elements, sizes))
+    time_ns = base_ns + round(float(micros) * 1000)
+    return Event(details.get("External id", -1), int(thread), name.decode(), elements, time_ns)
+
+
+def _elements(shape: list[Any]) -> int:
+    is_list_of_shapes = bool(shape) and isinstance(shape[0], list)
+    return sum(map(_elements, shape)) if is_list_of_shapes else int(math.prod(shape))
+
+
+def _escape_name(found: re.Match[bytes]) -> bytes:
+    try:
+        msgspec.json.decode(b'"%b"' % found[1])
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return b'"name": %b,' % msgspec.json.encode(found[1].decode(errors="replace"))
+    return found[0]
