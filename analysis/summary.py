@@ -44,14 +44,14 @@ class Collective(msgspec.Struct, array_like=True, gc=False):
     group: str | None = None  # A key of `RankSummary.groups`, if the members are known.
     group_size: int | None = None
     sequence: int | None = None  # Equal on all ranks of the group. Never set on send or recv.
-    peer: int | None = None  # The other end of a send or recv, or the root, as a global rank.
+    # The other end of a send or recv, or the root: a global rank if the group's members are
+    # known, and else a place in the group.
+    peer: int | None = None
     backend: str = "nccl"  # nccl (RCCL too), gloo, symm_mem, expert_parallel, ...
     lane: str = ""  # The stream or worker thread: a hint at the group where that is unknown.
     split_bytes: tuple[int, ...] | None = None  # all_to_all: bytes sent to each group member.
     finished: bool = True  # False if the trace ended first: `end` is then not the real end.
     input_bytes: int | None = None  # This rank's input. Often known where `bytes` is not.
-    # Where a send or recv has no `peer` because its group is unknown: each rank that it may be.
-    possible_peers: tuple[int, ...] = ()
     transfers: tuple[Transfer, ...] = ()  # The parts of a send_recv.
 
 

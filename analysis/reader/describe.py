@@ -29,12 +29,10 @@ def describe(marks: Sequence[Mark], backend: str, job: Job, group: str | None = 
     group = group or next(filter(None, (job.group_of(mark.arguments) for mark in marks)), None)
     size = next(filter(None, (count(mark.arguments.group_size) for mark in marks)), None)
     size = job.size_of(group) or size or _implied_size(operation, elements_in, elements_out)
-    groups = [group] if group else job.candidates(backend, size)
-    if len(groups) == 1:
+    if group is None and len(groups := job.candidates(backend, size)) == 1:
         group = groups[0]
         size = job.size_of(group) or size
 
-    peers = _peers(marks, operation, job, groups)
     whole = _whole_buffer(operation, elements_in, elements_out, size)
     return Collective(
         operation,
@@ -45,8 +43,7 @@ def describe(marks: Sequence[Mark], backend: str, job: Job, group: str | None = 
         dtype=None if operation == "barrier" else dtype,
         group=group,
         group_size=size,
-        peer=peers[0] if len(peers) == 1 else None,
-        possible_peers=peers if len(peers) > 1 and operation in POINT_TO_POINT else (),
+        peer=_peer(marks, operation, job.groups.get(group or "")),
         backend=backend,
         split_bytes=_split(marks, dtype, elements_in) if operation == "all_to_all" else None,
     )
@@ -60,7 +57,6 @@ def combine(kernel: Collective, parts: Sequence[Collective]) -> Collective:
     if operations <= POINT_TO_POINT:
         transfers = tuple(Transfer(part.operation, part.peer, part.bytes) for part in parts)
         kernel = replace(parts[0], operation="send_recv", peer=None, transfers=transfers)
-        kernel.possible_peers = ()
     elif len(operations) == 1:
         kernel = replace(parts[0], split_bytes=None)
     else:
@@ -124,24 +120,21 @@ def _whole_buffer(
     return whole if whole != share else None
 
 
-def _peers(marks: Sequence[Mark], operation: str, job: Job, groups: list[str]) -> tuple[int, ...]:
+def _peer(marks: Sequence[Mark], operation: str, members: tuple[int, ...] | None) -> int | None:
     if operation not in _PEER_INPUT:
-        return ()
+        return None
     places = []
     for mark in marks:
         stated = mark.arguments.destination if operation == "send" else mark.arguments.source
         if (peer := count(stated)) is not None:
-            return (peer,)
+            return peer
         if match := _PEER_IN_NAME.match(mark.name):
             places.append(count(match[1]))
         elif mark.name.startswith("c10d::") and "any_source" not in mark.name:
             places.append(count(mark.arguments.value(_PEER_INPUT[operation])))
-    if (place := _first_known(places)) is None:
-        return ()
-    peers = job.global_ranks(place, groups)
-    if operation in POINT_TO_POINT:
-        return tuple(peer for peer in peers if peer != job.rank)
-    return peers
+    if (place := _first_known(places)) is None or members is None:
+        return place
+    return members[place] if place < len(members) else None
 
 
 def _split(marks: Sequence[Mark], dtype: str | None, total: int | None) -> tuple[int, ...] | None:

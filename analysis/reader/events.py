@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from decimal import Decimal
+from itertools import repeat
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,20 +15,22 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from ..intervals import Floats
 from .arguments import Arguments, Identity
 from .names import PHASES, Role, role_of
 from .stream import DECODE_ERRORS
-from .timeline import Longest, Nanoseconds, Stretches
+from .timeline import Longest, Stretches
 
 BAD_TIMES = "skipped events whose times are impossible"
 
-_LATEST_US = 4e15  # The year 2096. Sums of two still fit an int64 of nanoseconds.
+_LATEST_US = 4e15  # The year 2096.
+_LONGEST_TRACE_US = 10 * 86400e6  # Kineto gives a time of 0 to what it failed to time.
 _EXACT_BELOW_US = 2.0**44  # A float64 keeps the third decimal, give or take 2 ns.
 _NO_ARGUMENTS = msgspec.Raw(b"{}")
 _REMEMBERED_NAMES = 50_000
 
 ROW = np.dtype(
-    [("start", "i8"), ("end", "i8"), ("thread", "i4"), ("mark", "i4"), ("id", "i8"), ("seq", "i8")]
+    [("start", "f8"), ("end", "f8"), ("thread", "i4"), ("mark", "i4"), ("id", "i8"), ("seq", "i8")]
 )
 Rows = NDArray[np.void]
 T = TypeVar("T")
@@ -71,11 +75,12 @@ _encode = msgspec.json.Encoder().encode
 
 
 class Events:
-    """All that has been kept so far. Times are nanoseconds on the file's own clock."""
+    """All that has been kept so far. Times are whole nanoseconds since `reference_us`."""
 
     def __init__(self) -> None:
         self.notes: Counter[str] = Counter()
         self.count = 0
+        self.reference_us: int | None = None  # Near enough for a float64 to be exact.
         self.marks: list[Mark] = []
         self.stretches: dict[Role, Stretches] = defaultdict(Stretches)
         self.operators: dict[int, Stretches] = defaultdict(Stretches)  # By thread
@@ -96,7 +101,7 @@ class Events:
         self.count += len(events)
         if len(self._roles) > _REMEMBERED_NAMES:
             self._roles.clear()
-        roles = self._roles.of([(event.cat, event.name) for event in events])
+        roles = self._roles.of(map(attrgetter("cat", "name"), events))
         start, end, unfinished = self._times(events, text, roles)
         for role in map(Role, np.bincount(roles).nonzero()[0].tolist()):
             if role is Role.IGNORED:
@@ -117,30 +122,33 @@ class Events:
 
     def _times(
         self, events: list[Event], text: bytes, roles: NDArray[np.int64]
-    ) -> tuple[Nanoseconds, Nanoseconds, NDArray[np.bool_]]:
+    ) -> tuple[Floats, Floats, NDArray[np.bool_]]:
         """Starts, ends, and which events never ended. Events without times lose their role."""
-        ts = np.fromiter(map(attrgetter("ts"), events), float, len(events))
-        dur = np.fromiter(map(attrgetter("dur"), events), float, len(events))
-        usable = (np.abs(ts) < _LATEST_US) & (dur < _LATEST_US)
+        ts = _floats([event.ts for event in events])
+        dur = _floats([event.dur for event in events])
+        timed = (np.abs(ts) < _LATEST_US) & ~np.isnan(dur) & (roles != 0)
+        if self.reference_us is None and timed.any():
+            self.reference_us = int(np.sort(ts[timed])[np.count_nonzero(timed) // 2])
+        reference = self.reference_us or 0
+        usable = (np.abs(ts - reference) < _LONGEST_TRACE_US) & (dur < _LONGEST_TRACE_US)
         if not usable.all():
-            if impossible := np.count_nonzero(roles[~usable & ~np.isnan(dur)]):
-                self.notes[BAD_TIMES] += int(impossible)
-            roles[~usable] = ts[~usable] = dur[~usable] = 0
-        whole = np.floor(ts)
-        fraction = ts - whole
-        if fraction[np.abs(ts) > _EXACT_BELOW_US].any():
+            self.notes[BAD_TIMES] += int(np.count_nonzero(roles[~usable & ~np.isnan(dur)]))
+            roles[~usable] = dur[~usable] = 0
+            ts[~usable] = reference
+        start = ts - reference
+        if abs(reference) > _EXACT_BELOW_US and (start != np.floor(start)).any():
             exact = _decode_starts(text)
             for index in roles.nonzero()[0].tolist():
-                fraction[index] = exact[index].ts - int(whole[index])
-        start = whole.astype(np.int64) * 1000 + np.rint(fraction * 1000).astype(np.int64)
-        return start, start + np.rint(np.maximum(dur, 0) * 1000).astype(np.int64), dur < 0
+                start[index] = exact[index].ts - reference
+        start = np.rint(start * 1000)
+        return start, start + np.rint(np.maximum(dur, 0) * 1000), dur < 0
 
     def _add_rows(
         self,
         role: Role,
         events: list[Event],
-        start: Nanoseconds,
-        end: Nanoseconds,
+        start: Floats,
+        end: Floats,
         unfinished: NDArray[np.bool_],
     ) -> None:
         rows = np.full(len(events), -1, ROW)
@@ -157,10 +165,8 @@ class Events:
             arguments = _decode_each(Arguments, array, texts)
             for index in unfinished.nonzero()[0].tolist():
                 arguments[index].finished = False
-            number = int(role)
-            rows["mark"] = self._marks.of(
-                [(number, e.name, _encode(a)) for e, a in zip(events, arguments, strict=True)]
-            )
+            names = [event.name for event in events]
+            rows["mark"] = self._marks.of(zip(repeat(int(role)), names, map(_encode, arguments)))
         self._rows[role].append(rows)
 
     def _new_mark(self, key: tuple[int, str, bytes]) -> int:
@@ -177,6 +183,11 @@ def _decode_each(kind: type[T], array: bytes, texts: list[msgspec.Raw]) -> list[
         if len(texts) == 1:
             return [kind()]
     return [_decode_each(kind, b"[%b]" % bytes(text), [text])[0] for text in texts]
+
+
+def _floats(numbers: list[float]) -> Floats:
+    """Several times faster than np.array."""
+    return np.frombuffer(struct.pack(f"{len(numbers)}d", *numbers)).copy()
 
 
 def _int64(numbers: list[int]) -> list[int]:

@@ -104,7 +104,7 @@ def _call_facts(mark: Mark) -> tuple[str, int | None, bool, bool]:
         elements = elements if mark.name == _LIST_REDUCE_SCATTER else arguments.elements(1)
     has_parts = False
     if operation == "reduce_scatter":  # One all_reduce for each tensor.
-        inputs = (arguments.shapes() + [[], []])[1]
+        inputs = [*arguments.shapes(), [], []][1]
         several = "coalesced" in mark.name and (not isinstance(inputs, list) or len(inputs) != 1)
         operation, has_parts = "all_reduce", several or mark.name == _LIST_REDUCE_SCATTER
         elements = None if several else elements

@@ -63,13 +63,6 @@ class Job:
             and (backend not in ("nccl", "gloo") or backend in self._backends.get(name, backend))
         ]
 
-    def global_ranks(self, place: int, groups: list[str]) -> tuple[int, ...]:
-        """Each rank that sits at `place` in one of the groups."""
-        if not groups:  # With no word of any group, a place is a rank.
-            return (place,)
-        members = (self.groups.get(name, ()) for name in groups)
-        return tuple(dict.fromkeys(ranks[place] for ranks in members if place < len(ranks)))
-
     def _add_group(
         self, name: Any, ranks: Any, size: Any, description: Any, backend: Any = None
     ) -> None:

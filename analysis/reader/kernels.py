@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 from msgspec.structs import astuple
 from numpy.typing import NDArray
 
+from ..intervals import Floats
 from ..summary import POINT_TO_POINT, Collective
 from .describe import combine, describe
 from .events import Events, Rows
 from .job import Job
 from .names import Role, kernel_backend
-from .timeline import Nanoseconds
 
 Indices = NDArray[np.intp]
-ToMicroseconds = Callable[[Nanoseconds], NDArray[np.float64]]
+ToMicroseconds = Callable[[Floats], Floats]
 
 _AROUND_A_LAUNCH = (Role.PARAMETERS, Role.NCCL, Role.CALL)
 
@@ -38,7 +39,7 @@ def lacks_launches(events: Events) -> bool:
     return bool(len(launches) and (unlinked > launches["id"].min()).any())
 
 
-def enclosing(outer: Rows, threads: NDArray[np.int32], times: Nanoseconds) -> Indices:
+def enclosing(outer: Rows, threads: NDArray[np.int32], times: Floats) -> Indices:
     """For each time, the innermost row of `outer` around it on the same thread, or -1."""
     found = np.full(len(times), -1)
     for thread in set(threads.tolist()):
@@ -111,7 +112,7 @@ def _batches(
     hosts: dict[Role, Rows],
     around: dict[Role, Indices],
     threads: NDArray[np.int64],
-    launched: Nanoseconds,
+    launched: Floats,
 ) -> dict[int, list[tuple[int, ...]]]:
     """For kernels launched outside any call, the marks of the calls that they ran together.
 
@@ -143,6 +144,6 @@ def _batches(
     return batches
 
 
-def _take(rows: Rows, column: str, indices: Indices) -> NDArray[np.int64]:
+def _take(rows: Rows, column: str, indices: Indices) -> NDArray[Any]:
     """A column's values at `indices`, and -1 at an index of -1."""
     return np.append(rows[column], -1)[indices]

@@ -8,11 +8,9 @@ from contextlib import closing
 from functools import partial
 from typing import Any, Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ..errors import InputError
-from ..summary import Collective, RankSummary, Span, Step
+from ..intervals import Floats, join, subtract, union
+from ..summary import Collective, Intervals, RankSummary, Span, Step, no_intervals
 from .events import BAD_TIMES, Events, decode_events
 from .gloo import gloo_collectives
 from .job import Job
@@ -21,7 +19,6 @@ from .names import PHASES, STEP_NAME, Role, skim_verdict
 from .skim import Skimmer
 from .source import CUT_OFF
 from .stream import LOST_EVENTS, TraceStream
-from .timeline import Nanoseconds, subtract, union
 
 _KEPT_ONE_BY_ONE = (Role.STEP, Role.COLLECTIVE_KERNEL, Role.CALL, Role.NCCL, Role.GLOO)
 _INLINE = ("gloo:send", "gloo:recv")  # These run on the calling thread.
@@ -75,10 +72,11 @@ def _summarize(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
     for intervals in (compute, memory, *phases.values()):
         edges += intervals.ravel()[[0, -1]].tolist() if len(intervals) else []
     for rows in map(events.rows, _KEPT_ONE_BY_ONE):
-        edges += [int(rows["start"][0]), int(rows["end"].max())] if len(rows) else []
-    origin = min(edges, default=0) // 1000 * 1000
+        edges += [float(rows["start"][0]), float(rows["end"].max())] if len(rows) else []
+    origin = int(min(edges, default=0) // 1000) * 1000
+    file_origin_ns = origin + (events.reference_us or 0) * 1000
 
-    def micros(times: Nanoseconds) -> NDArray[np.float64]:
+    def micros(times: Floats) -> Floats:
         return (times - origin) / 1000
 
     steps, leftover = _steps(events, micros)
@@ -92,8 +90,8 @@ def _summarize(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
         world_size=job.world_size,
         host=job.host,
         backend=job.backend,
-        origin_ns=origin + (int(base) if _is_epoch_time(base, origin) else 0),
-        file_origin_us=origin / 1000,
+        origin_ns=file_origin_ns + (int(base) if _is_epoch_time(base, file_origin_ns) else 0),
+        file_origin_us=file_origin_ns / 1000,
         duration=(max(edges, default=origin) - origin) / 1000,
         groups=job.groups,
         group_descriptions=job.descriptions,
@@ -118,28 +116,26 @@ def _is_epoch_time(base: Any, origin: int) -> bool:
     return type(base) in (int, float) and 0 < base < 4e18 and abs(origin) < 1e18
 
 
-def _compute(events: Events) -> tuple[Literal["kernels", "operators"] | None, Nanoseconds]:
+def _compute(events: Events) -> tuple[Literal["kernels", "operators"] | None, Intervals]:
     if _has_kernels(events):
         return "kernels", events.stretches[Role.KERNEL].merged()
-    nothing = np.empty((0, 2), np.int64)
     # With NCCL the operators only queue work for a GPU, of which this trace shows nothing.
     if not events.operators or len(events.rows(Role.NCCL)):
-        return None, nothing
+        return None, no_intervals()
     calls, gloo = events.rows(Role.CALL), events.rows(Role.GLOO)
     on_workers = [not events.marks[mark].name.startswith(_INLINE) for mark in gloo["mark"].tolist()]
     workers = set(gloo["thread"][on_workers].tolist()) - set(calls["thread"].tolist())
     busy = [own.merged() for thread, own in events.operators.items() if thread not in workers]
-    waits = np.column_stack((calls["start"], calls["end"]))
-    waits = np.concatenate((waits, events.stretches[Role.BLOCKED].merged()))
-    return "operators", subtract(union(*np.concatenate([nothing, *busy]).T), union(*waits.T))
+    waits = join(union(calls["start"], calls["end"]), events.stretches[Role.BLOCKED].merged())
+    return "operators", subtract(join(no_intervals(), *busy), waits)
 
 
-def _phases(events: Events) -> dict[str, Nanoseconds]:
-    phases, taken = {}, np.empty((0, 2), np.int64)
+def _phases(events: Events) -> dict[str, Intervals]:
+    phases, taken = {}, no_intervals()
     for role, name in PHASES.items():
         if len(own := subtract(events.stretches[role].merged(), taken)):
             phases[name] = own
-            taken = union(*np.concatenate((taken, own)).T)
+            taken = join(taken, own)
     return phases
 
 

@@ -7,41 +7,23 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from ..intervals import Floats, union
+from ..summary import Intervals, no_intervals
+
 KEPT_SPANS = 300  # For each role.
 LONGEST_NAME = 120
-
-Nanoseconds = NDArray[np.int64]
-
-
-def union(start: Nanoseconds, end: Nanoseconds) -> Nanoseconds:
-    """Sorted, disjoint intervals of shape (n, 2) that cover the same time."""
-    if not len(start):
-        return np.empty((0, 2), np.int64)
-    start, end = np.sort(start, kind="stable"), np.sort(end, kind="stable")
-    gaps = start[1:] > end[:-1]
-    return np.column_stack((start[np.append(True, gaps)], end[np.append(gaps, True)]))
-
-
-def subtract(intervals: Nanoseconds, holes: Nanoseconds) -> Nanoseconds:
-    """What is left of sorted, disjoint intervals outside others of the same kind."""
-    if not len(holes) or not len(intervals):
-        return intervals
-    limits = np.iinfo(np.int64)
-    outside = np.concatenate(([limits.min], intervals.ravel(), [limits.max])).reshape(-1, 2)
-    return union(*np.concatenate((outside, holes)).T).ravel()[1:-1].reshape(-1, 2)
 
 
 class Stretches:
     """The time covered by events that arrive in blocks."""
 
     def __init__(self) -> None:
-        self._blocks = [np.empty((0, 2), np.int64)]
+        self._blocks = [no_intervals()]
 
-    def add(self, start: Nanoseconds, end: Nanoseconds) -> None:
-        lasting = end > start
-        self._blocks.append(union(start[lasting], end[lasting]))
+    def add(self, start: Floats, end: Floats) -> None:
+        self._blocks.append(union(start, end))
 
-    def merged(self) -> Nanoseconds:
+    def merged(self) -> Intervals:
         if len(self._blocks) > 1:
             self._blocks = [np.concatenate(self._blocks)]  # Frees the blocks before the sort.
             self._blocks = [union(*self._blocks[0].T)]
@@ -52,26 +34,26 @@ class Longest:
     """The longest of the events that arrive in blocks, whatever their order."""
 
     def __init__(self) -> None:
-        self._kept: list[tuple[int, int, str]] = []  # Minus the length, the start, the name
-        self._least = 1
+        self._kept: list[tuple[float, float, str]] = []  # Minus the length, the start, the name
+        self._least = 1.0
 
     def add(
         self,
-        start: Nanoseconds,
-        end: Nanoseconds,
+        start: Floats,
+        end: Floats,
         indices: NDArray[np.intp],
         name_at: Callable[[int], str],
     ) -> None:
         length = end - start
         if len(length) > KEPT_SPANS:
-            self._least = max(self._least, int(np.partition(length, -KEPT_SPANS)[-KEPT_SPANS]))
+            self._least = max(self._least, float(np.partition(length, -KEPT_SPANS)[-KEPT_SPANS]))
         long = (length >= self._least).nonzero()[0]
         names = [name_at(index)[:LONGEST_NAME] for index in indices[long].tolist()]
         self._kept += zip((-length[long]).tolist(), start[long].tolist(), names, strict=True)
         if len(self._kept) > 2 * KEPT_SPANS:
             self._trim()
 
-    def events(self) -> list[tuple[str, int, int]]:
+    def events(self) -> list[tuple[str, float, float]]:
         """Each one's name, start and end."""
         self._trim()
         return [(name, start, start - minus_length) for minus_length, start, name in self._kept]
