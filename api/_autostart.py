@@ -4,8 +4,11 @@ import os
 
 
 def callbacks() -> list[object]:
-    if os.environ.get("STEPWATCH", "").strip().lower() not in ("1", "true", "yes", "on"):
-        return []
-    from stepwatch.integrations.lightning._monitor import AutomaticTimeMonitor
+    if os.environ.get("STEPWATCH", "").strip().lower() in ("1", "true", "yes", "on"):
+        from stepwatch.runtime.guard import shielded
 
-    return [AutomaticTimeMonitor()]
+        with shielded("adding a TimeMonitor for STEPWATCH=1"):
+            from stepwatch.integrations.lightning._automatic import monitors_to_add
+
+            return monitors_to_add()
+    return []

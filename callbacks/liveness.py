@@ -11,17 +11,17 @@ from types import FrameType
 def frame_liveness(*names: str) -> Callable[[], bool] | None:
     """Find the nearest calling function with one of these names, or return None.
 
-    The result says, from any thread, whether that call is still under way.
+    The result says, from any thread, whether that call is still under way. It keeps the
+    call's variables alive, so drop it when the run ends.
     """
     watched = next((f for f in _outwards(sys._getframe(1)) if f.f_code.co_name in names), None)
     if watched is None:
         return None
-    # Holding the frame itself would keep its model and batches alive after an exception.
-    thread, identity, code = threading.get_ident(), id(watched), watched.f_code
+    thread = threading.get_ident()
 
     def still_running() -> bool:
-        frames = _outwards(sys._current_frames().get(thread))
-        return any(id(frame) == identity and frame.f_code is code for frame in frames)
+        # The frame itself is held, since the next call's frame could get the same id.
+        return any(frame is watched for frame in _outwards(sys._current_frames().get(thread)))
 
     return still_running
 

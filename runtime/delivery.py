@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable
 
 from .log import warn
 from .progress import Progress
+from .run_folder import RunFolder
 
 Sink = Callable[[Progress], object]
 
-FINAL_WAIT_SECONDS = 5.0
+FINAL_WAIT_SECONDS = 4.5  # Leaves room within the 5 s that are promised.
+_FILE = "progress.json"
 _FINAL_ATTEMPTS = 3
 _FINAL_RETRY_SECONDS = 0.2
 _FIRST_RETRY_SECONDS = 1.0
@@ -33,40 +35,58 @@ class PercentSink:
             self._last = progress.percent
 
 
+class ProgressFile:
+    """Keeps progress.json, whose age tells a reader whether the job is alive."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self.name = f"writing {folder.url(_FILE)}"
+        self.min_seconds = 1.0 if folder.is_local else 15.0
+
+    def __call__(self, progress: Progress) -> None:
+        self._folder.claim(_FILE)
+        beat = {"time": round(time.time(), 3), "interval_seconds": self.min_seconds}
+        self._folder.write_json(_FILE, progress.to_dict() | beat)
+
+
 class Courier:
     """Serves one sink: the first update, then always the newest, and the last one.
 
     A sink may have `open()`, called here on the creating thread, and `min_seconds` between calls.
     """
 
-    def __init__(self, sink: Sink, first: Progress) -> None:
+    def __init__(self, sink: Sink) -> None:
         self._sink = sink
-        self._newest = first
+        self._newest = Progress()
         self._changed = threading.Condition()
         self._deadline: float | None = None
         self._has_warned = False
+        self._thread: threading.Thread | None = None
         if callable(open_sink := getattr(sink, "open", None)):
             self._attempt(open_sink)
-        self._thread = threading.Thread(
-            target=self._serve, args=(first,), name="stepwatch-sink", daemon=True
-        )
-        self._thread.start()
 
     def send(self, progress: Progress, deadline: float | None = None) -> None:
         """Offer an update. One with a `deadline` is the last, and is retried until then."""
         with self._changed:
-            if self._deadline is None:
-                self._newest, self._deadline = progress, deadline
-                self._changed.notify()
+            if self._deadline is not None:
+                return
+            self._newest, self._deadline = progress, deadline
+            self._changed.notify()
+            if self._thread is None:
+                self._thread = threading.Thread(
+                    target=self._serve, args=(progress,), name="stepwatch-sink", daemon=True
+                )
+                self._thread.start()
 
     def wait(self, deadline: float) -> None:
-        self._thread.join(max(deadline - time.monotonic(), 0.0))
-        if self._thread.is_alive():
-            self._warn(f"did not take the final update within {FINAL_WAIT_SECONDS:g} s")
+        if self._thread is not None:
+            self._thread.join(max(deadline - time.monotonic(), 0.0))
+            if self._thread.is_alive():
+                self._warn("is still busy; the run ends without waiting for its final update")
 
     def _serve(self, progress: Progress) -> None:
         pause = _FIRST_RETRY_SECONDS
-        while True:
+        while self._deadline is None or progress is not self._newest:
             delivered = self._attempt(self._sink, progress)
             with self._changed:
                 if delivered:
@@ -75,13 +95,11 @@ class Courier:
                 else:
                     self._changed.wait_for(lambda: self._deadline is not None, pause)
                     pause = min(pause * 2, _LONGEST_RETRY_SECONDS)
-                progress, deadline = self._newest, self._deadline
-            if deadline is not None:
-                break
+                progress = self._newest
         for attempts_left in reversed(range(_FINAL_ATTEMPTS)):
             if self._attempt(self._sink, progress) or not attempts_left:
                 return
-            if time.monotonic() + _FINAL_RETRY_SECONDS > deadline:
+            if time.monotonic() + _FINAL_RETRY_SECONDS > self._deadline:
                 return
             time.sleep(_FINAL_RETRY_SECONDS)
 
@@ -98,9 +116,7 @@ class Courier:
         try:
             call(*arguments)
         except (Exception, SystemExit) as error:  # noqa: BLE001
-            self._warn(
-                f"failed ({type(error).__name__}: {error}); it will get the newest state later"
-            )
+            self._warn(f"failed ({type(error).__name__}: {error}); it will be tried again")
             return False
         return True
 
@@ -112,7 +128,7 @@ class Courier:
 
 def _name_of(sink: Sink) -> str:
     # Never the repr, which may hold a token.
-    if isinstance(sink, PercentSink):
+    if isinstance(sink, PercentSink | ProgressFile):
         return sink.name
     return f"sink {getattr(sink, '__qualname__', type(sink).__name__)}"
 

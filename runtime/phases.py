@@ -19,3 +19,7 @@ PREDICT = "predict"
 CHECKPOINT = "checkpoint"
 PROFILER = "profiler"
 ENDING = "ending"
+TRAINING_START = "training start"
+LOADER_RELOAD = "loader reload"
+# A name in brackets gives a variant of a phase its own usual time. It is counted with the phase.
+FIRST_FETCH = "data (epoch start)"

@@ -15,6 +15,7 @@ class Plan:
     epoch_steps: int | None = None  # None: learned from the first whole epoch
     max_steps: int | None = None
     max_seconds: float | None = None  # from the moment the plan is given
+    spent_seconds: float = 0.0  # of the same time limit, before that moment
     val_steps: int | None = 0  # of one validation, over all loaders; None: learned from the first
     val_every_epochs: int | None = 1  # None: val_every_steps counts across epochs
     val_every_steps: int | None = None  # None: at an epoch's end

@@ -1,0 +1,65 @@
+"""A run's progress, and where its time went, as lines for the job log."""
+
+from __future__ import annotations
+
+import math
+
+from ..analysis.words import duration
+from .communication import Communication
+from .progress import Progress
+
+_LEAST_SHARE_SHOWN = 0.005
+
+
+def progress_line(progress: Progress) -> str:
+    parts = []
+    if progress.percent is not None:
+        parts.append(f"{math.floor(progress.percent * 10 + 1e-6) / 10:.1f}%")
+    if progress.stage == "fit":
+        parts.append(f"epoch {_out_of(progress.epoch, progress.epochs)}")
+        parts.append(f"step {_out_of(progress.train_step, progress.train_steps)}")
+    else:
+        parts.append(f"{progress.stage} step {_out_of(progress.step, progress.steps)}")
+    if progress.step_seconds is not None:
+        parts.append(f"{duration(progress.step_seconds)}/step")
+    if progress.state == "failed":
+        parts.append("failed")
+    elif progress.eta_seconds is None:
+        parts.append("ETA unknown")
+    else:
+        eta = duration(progress.eta_seconds) if progress.eta_seconds else "0 s"
+        lacks_validation = progress.steps is None and progress.train_steps is not None
+        parts.append(f"ETA {eta}" + " plus validation" * lacks_validation)
+    if progress.state == "stalled":
+        parts.append(f"stalled in {progress.phase}")
+    return " | ".join(parts)
+
+
+def summary_lines(
+    heading: str,
+    wall_seconds: float,
+    productive_share: float,
+    phase_seconds: dict[str, float],
+    communication: Communication | None,
+) -> list[str]:
+    largest_first = sorted(phase_seconds.items(), key=lambda item: -item[1])
+    shares = ", ".join(
+        f"{phase} {seconds / wall_seconds:.0%}"
+        for phase, seconds in largest_first
+        if seconds > wall_seconds * _LEAST_SHARE_SHOWN
+    )
+    lines = [
+        f"{heading} after {duration(wall_seconds)}, {productive_share:.0%} productive: {shares}"
+    ]
+    if communication and communication.comm_seconds is not None:
+        line = (
+            f"gradient all-reduce: {duration(communication.comm_seconds)} in the last sampled step"
+        )
+        if communication.exposed_seconds is not None:
+            line += f", {duration(communication.exposed_seconds)} of it not hidden behind backward"
+        lines.append(line)
+    return lines
+
+
+def _out_of(count: int, total: int | None) -> str:
+    return str(count) if total is None else f"{count}/{total}"
