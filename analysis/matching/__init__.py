@@ -1,0 +1,1 @@
+"""Find which calls on different ranks are the same collective."""

@@ -1,0 +1,142 @@
+"""Every rank's collective calls in one window, as columns."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..intervals import Flags, Floats, Ints
+from ..summary import POINT_TO_POINT, RankSummary
+
+UNKNOWN = -1
+# A rank can leave these before another has arrived.
+ROOTED = frozenset({"broadcast", "reduce", "gather", "scatter"})
+# Every rank passes these a buffer of the same size.
+EQUAL_SIZED = frozenset({"all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"})
+HOST_BACKENDS = frozenset({"gloo", "mpi"})
+
+# How far apart the ends of one collective may lie on aligned clocks and still count as equal.
+DEVICE_TOLERANCE_US = 20.0
+HOST_TOLERANCE_US = 100.0
+CLOCK_DRIFT = 20e-6
+LARGEST_DRIFT_US = 500.0
+
+
+@dataclass
+class Group:
+    """A process group. Its calls can be matched only among `ranks`."""
+
+    name: str
+    ranks: tuple[int, ...]
+    size: int | None
+    description: str | None = None
+    inferred: bool = False
+
+
+class Calls:
+    """One row per call, ordered by rank and then by issue. Matching fills in what is unknown.
+
+    `start` and `end` begin on each rank's own clock; `move` puts them on a common one.
+    """
+
+    def __init__(self, summaries: Sequence[RankSummary]) -> None:
+        self.summaries = {each.rank or 0: each for each in summaries}
+        self.world_size = max(
+            max(self.summaries) + 1, *(each.world_size or 0 for each in summaries)
+        )
+        self.records = records = [call for each in summaries for call in each.collectives]
+        counts = [len(each.collectives) for each in summaries]
+        self.rank: Ints = np.repeat(np.array(list(self.summaries), dtype=np.int64), counts)
+        self.all: Ints = np.arange(len(records), dtype=np.int64)
+        self.of_rank = dict(
+            zip(self.summaries, np.split(self.all, np.cumsum(counts)[:-1]), strict=True)
+        )
+
+        self.start: Floats = np.array([call.start for call in records], dtype=np.float64)
+        self.end: Floats = np.array([call.end for call in records], dtype=np.float64)
+        self.duration: Floats = self.end - self.start
+        self.step = _numbers(call.step for call in records)
+        self.size = _numbers(call.bytes for call in records)
+        self.sequence = _numbers(call.sequence for call in records)
+        self.peer = _numbers(call.peer for call in records)
+        self.finished: Flags = np.array([call.finished for call in records], dtype=np.bool_)
+        self.operation, self.operations = _codes(call.operation for call in records)
+        self.lane, self.lanes = _codes(call.lane for call in records)
+        self.on_host = np.array([call.backend in HOST_BACKENDS for call in records], dtype=np.bool_)
+
+        self.paired = self.is_any(POINT_TO_POINT)
+        self.rooted = self.is_any(ROOTED)
+        self.synchronous: Flags = ~self.paired & ~self.rooted
+        self.sends, self.receives = self.is_any({"send"}), self.is_any({"recv"})
+        # The size where it says something about identity, and all ranks recorded sizes.
+        sized = all((self.size[rows] >= 0).any() for rows in self.of_rank.values() if len(rows))
+        self.shared_size: Ints = np.where(self.is_any(EQUAL_SIZED) & sized, self.size, UNKNOWN)
+        drift = min(CLOCK_DRIFT * max(each.duration for each in summaries), LARGEST_DRIFT_US)
+        self.tolerance = np.where(self.on_host, HOST_TOLERANCE_US, DEVICE_TOLERANCE_US) + drift
+
+        self.groups: list[Group] = []
+        self.group: Ints = np.full(len(records), UNKNOWN, dtype=np.int64)
+
+    def is_any(self, operations: Iterable[str]) -> Flags:
+        wanted = set(operations)
+        return np.array([name in wanted for name in self.operations], np.bool_)[self.operation]
+
+    def move(self, shifts: dict[int, float]) -> None:
+        for rank, rows in self.of_rank.items():
+            self.start[rows] += shifts[rank]
+            self.end[rows] += shifts[rank]
+
+    def end_gap(self, first: Ints, second: Ints, shift: float = 0.0) -> Floats:
+        """How far apart the calls end, with `shift` added to the times of the first."""
+        return np.abs(self.end[first] + shift - self.end[second])
+
+    def meet(self, first: Ints, second: Ints, shift: float = 0.0) -> Flags:
+        """Whether the calls could be one collective, which runs on all its ranks at some moment."""
+        overlap = np.minimum(self.end[first] + shift, self.end[second]) - np.maximum(
+            self.start[first] + shift, self.start[second]
+        )
+        # Kernels run back to back, so a sliver of overlap is clock error. A host thread can be
+        # descheduled for most of its call, so there a sliver is all that can be asked.
+        shorter = np.minimum(self.duration[first], self.duration[second])
+        least = np.where(self.on_host[first], 0.0, 0.1 * shorter)
+        return (overlap > least) | (self.end_gap(first, second, shift) <= self.tolerance[first])
+
+    def end_together(self, first: Ints, second: Ints) -> Flags:
+        """Stronger than `meet`: the calls end within about the time that the transfer took."""
+        shorter = np.minimum(self.duration[first], self.duration[second])
+        close = self.end_gap(first, second) <= self.tolerance[first] + 0.5 * shorter
+        return close & self.meet(first, second)
+
+    def closeness(self, first: Ints, second: Ints, shift: float = 0.0) -> Floats:
+        """1 for calls that end at the same moment, falling toward 0."""
+        return 1 / (1 + 4 * self.end_gap(first, second, shift) / self.tolerance[first])
+
+    def neighbours(
+        self, rows: Ints, among: Ints, key: Ints, reach: int, shift: float = 0.0
+    ) -> tuple[Ints, Flags]:
+        """For each row, the `reach` calls of `among` that end before it and the `reach` after.
+
+        Also which of those have the row's key. `among` must not be empty.
+        """
+        # Complex numbers sort by their real part first: one search finds key and time.
+        places = key[among] + 1j * self.end[among]
+        order = np.argsort(places)
+        found = np.searchsorted(places[order], key[rows] + 1j * (self.end[rows] + shift))
+        index = found[:, None] + np.arange(-reach, reach)
+        near = among[order][np.clip(index, 0, len(among) - 1)]
+        return near, (index >= 0) & (index < len(among)) & (key[near] == key[rows, None])
+
+
+def _numbers(values: Iterable[int | None]) -> Ints:
+    """None, and what no trace could truthfully hold, become UNKNOWN."""
+    return np.array(
+        [UNKNOWN if each is None or not 0 <= each < 2**62 else each for each in values], np.int64
+    )
+
+
+def _codes(values: Iterable[str]) -> tuple[Ints, list[str]]:
+    seen: dict[Hashable, int] = {}
+    codes = np.array([seen.setdefault(each, len(seen)) for each in values], dtype=np.int64)
+    return codes, [str(each) for each in seen]

@@ -1,0 +1,151 @@
+"""Infer the group of calls that name none, from which ranks ran them at the same time."""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import accumulate
+
+import numpy as np
+
+from ..arrays import labels, split_by
+from ..intervals import Floats, Ints
+from .calls import UNKNOWN, Calls
+from .clocks import lane_order
+from .groups import Groups
+
+THREADS_PER_GROUP = 2  # Gloo starts them when the group is made.
+SAMPLED_PEERS = 8
+# A collective of a large group also fits each subgroup, so the larger wins unless it fits worse.
+SIZE_BONUS = 0.15
+CLOSENESS_BONUS = 0.02
+
+
+def infer_groups(calls: Calls, groups: Groups) -> None:
+    """Give every call a group. The calls must be on a common clock."""
+    unnamed = calls.group == UNKNOWN
+    key = labels(calls.operation, calls.shared_size, calls.on_host)
+    undecided, undeclared = {}, np.zeros_like(unnamed)
+    for rank, rows in calls.of_rank.items():
+        rows = rows[unnamed[rows] & ~calls.paired[rows]]
+        choices = groups.choices(rank)
+        if len(set(choices)) > 1 and len(rows):
+            undecided[rank] = rows
+        elif choices:
+            calls.group[rows] = choices[0]
+        else:
+            undeclared[rows] = True
+    if undecided:
+        vote = _Vote(calls, groups, key)
+        for _ in range(2):  # The second round hears what the later ranks decided.
+            for rank, rows in undecided.items():
+                vote.decide(rank, rows)
+    if len(calls.summaries) > 2:
+        on_device = undeclared & calls.synchronous & ~calls.on_host
+        for rows in split_by(calls.all[on_device], key):
+            _discover_groups(calls, groups, rows, key)
+    calls.group[calls.group == UNKNOWN] = groups.world
+    for group in set(calls.group[unnamed].tolist()):
+        calls.groups[group].inferred = True
+
+
+class _Vote:
+    """Chooses among the groups that a rank's trace declares."""
+
+    def __init__(self, calls: Calls, groups: Groups, key: Ints) -> None:
+        self._calls, self._groups, self._key = calls, groups, key
+        self._sizes = np.array([len(group.ranks) for group in calls.groups] + [2**62])
+        self._key_in_step = labels(key, calls.step)
+        self._counts = {
+            rank: Counter(self._key_in_step[rows].tolist()) for rank, rows in calls.of_rank.items()
+        }
+        self._present: dict[int, list[int]] = {}
+
+    def decide(self, rank: int, rows: Ints) -> None:
+        calls, choices = self._calls, self._groups.choices(rank)
+        fit = np.array([self._fit(rank, rows, group) for group in choices])
+        lanes = set(calls.lane[rows].tolist())
+        threads = bool(calls.on_host[rows].all()) and len(lanes) > THREADS_PER_GROUP
+        # A thread serves one group. A stream may serve many, so there the kind of call counts too.
+        columns = [calls.lane] if threads else [self._key, np.where(calls.on_host, 0, calls.lane)]
+        parts = split_by(np.arange(len(rows)), *(column[rows] for column in columns))
+        parts.sort(key=lambda part: lane_order(calls, calls.lane[rows[part[0]]]))
+        scores = np.array([fit[:, part].mean(axis=1) for part in parts])
+        chosen = scores.argmax(axis=1)
+        if threads and len(parts) <= THREADS_PER_GROUP * len(choices):
+            ordered = _best_in_order(np.repeat(scores, THREADS_PER_GROUP, axis=1))
+            ordered //= THREADS_PER_GROUP
+            loss = scores.max(axis=1) - scores[np.arange(len(parts)), ordered]
+            if loss @ [len(part) for part in parts] < 0.25 * len(rows):  # Thread ids can wrap.
+                chosen = ordered
+        for part, choice in zip(parts, chosen, strict=True):
+            calls.group[rows[part]] = choices[choice]
+
+    def _fit(self, rank: int, rows: Ints, group: int) -> Floats:
+        """For each call, about 1 if no member of the group contradicts it, else about 0."""
+        calls, size = self._calls, self._sizes[group]
+        peers = self._peers(rank, group)
+        fits, closeness = np.ones(len(rows), dtype=np.bool_), np.zeros(len(rows))
+        own_counts, kinds = self._counts[rank], self._key_in_step[rows].tolist()
+        for peer in peers:
+            near, alike = calls.neighbours(rows, calls.of_rank[peer], self._key, 2)
+            met = alike & (calls.meet(rows[:, None], near) | calls.rooted[rows, None])
+            met &= (calls.group[near] == group) | (self._sizes[calls.group[near]] >= size)
+            # A peer that makes such calls, but fewer in this step, may have lost the event.
+            lost = np.array([self._counts[peer][kind] < own_counts[kind] for kind in kinds])
+            fits &= met.any(axis=1) | (lost & alike.any(axis=1))
+            closeness += (met * calls.closeness(rows[:, None], near)).max(axis=1) / len(peers)
+        if not peers:  # Nothing speaks for it or against it.
+            return np.full(len(rows), 0.5)
+        bonus = SIZE_BONUS * np.log(size) / np.log(calls.world_size + 1)
+        return np.asarray(fits + bonus + CLOSENESS_BONUS * closeness)
+
+    def _peers(self, rank: int, group: int) -> list[int]:
+        if group not in self._present:
+            of_rank = self._calls.of_rank
+            ranks = [each for each in self._calls.groups[group].ranks if len(of_rank.get(each, ()))]
+            picks = np.linspace(0, len(ranks) - 1, min(len(ranks), SAMPLED_PEERS)).astype(int)
+            self._present[group] = [ranks[pick] for pick in picks]
+        return [each for each in self._present[group] if each != rank]
+
+
+def _best_in_order(scores: Floats) -> Ints:
+    """Give each row a later column than the row before, for the greatest total score."""
+    paths: list[tuple[float, list[int]]] = [(0.0, [])] * scores.shape[1]
+    for row in scores.tolist():
+        extended = [(total + row[at], [*path, at]) for at, (total, path) in enumerate(paths)]
+        paths = [(-np.inf, []), *accumulate(extended, max)]
+        best = paths.pop()
+    return np.array(best[1], dtype=np.int64)
+
+
+def _discover_groups(calls: Calls, groups: Groups, rows: Ints, key: Ints) -> None:
+    """Where no trace lists its groups: ranks whose kernels of one kind end together are one."""
+    streams = sorted(split_by(rows, calls.rank, calls.lane), key=len, reverse=True)
+    leaders = streams[0]  # The calls of each cluster's first, and so most complete, stream.
+    cluster_of = dict.fromkeys(leaders.tolist(), 0)
+    clusters = [[streams[0]]]
+    for stream in streams[1:]:
+        near, alike = calls.neighbours(stream, leaders, key, min(len(clusters), 8))
+        alike &= calls.end_together(stream[:, None], near)
+        closeness = calls.closeness(stream[:, None], near)[alike].tolist()
+        votes: dict[int, list[float]] = {}
+        for row, value in zip(near[alike].tolist(), closeness, strict=True):
+            votes.setdefault(cluster_of[row], []).append(value)
+        best = max(votes, key=lambda each: sum(votes[each]), default=None)
+        if best is not None and len(votes[best]) > len(stream) / 2:
+            clusters[best].append(stream)
+        else:
+            cluster_of.update(dict.fromkeys(stream.tolist(), len(clusters)))
+            clusters.append([stream])
+            leaders = np.append(leaders, stream)
+    members = [{int(calls.rank[stream[0]]) for stream in cluster} for cluster in clusters]
+    found = [index for index, ranks in enumerate(members) if len(ranks) > 1]
+    if len(found) == 1:
+        # One set of ranks is the world with events lost, unless others never make this call.
+        absent = len(calls.summaries) - len(set().union(*members))
+        if absent < 2 or len(clusters[found[0]][-1]) < 2:
+            return
+    for index in found:
+        if len(members[index]) < len(calls.summaries):
+            group = groups.of_ranks(tuple(sorted(members[index])))
+            calls.group[np.concatenate(clusters[index])] = group

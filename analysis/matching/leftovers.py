@@ -1,0 +1,85 @@
+"""A last try, by time alone, for calls of which the trace tells too little.
+
+These are kernels whose launch lies before the window, and sends and receives without a peer.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..arrays import least_by, split_by
+from ..intervals import Ints
+from .calls import Calls
+
+REACH = 8  # How many later-ending leftovers are looked at.
+
+
+def join_leftovers(calls: Calls, leader: Ints) -> None:
+    """Merge collectives that lack ranks if they end together and nothing tells them apart."""
+    members = [sum(rank in calls.summaries for rank in group.ranks) for group in calls.groups]
+    expected = np.where(calls.paired, 2, np.array(members)[calls.group])
+    rows = calls.all[calls.finished & (np.bincount(leader)[leader] < expected)]
+    if len(rows) < 2 or len(calls.summaries) < 2:
+        return
+    parts = split_by(rows, leader)
+    shortest = rows[least_by(leader[rows], calls.duration[rows])]
+    order = np.argsort(calls.end[shortest])
+    first = np.repeat(np.arange(len(order)), REACH)
+    second = first + np.tile(np.arange(1, REACH + 1), len(order))
+    first, second = order[first[second < len(order)]], order[second[second < len(order)]]
+    together = calls.end_together(shortest[first], shortest[second])
+    first, second = first[together], second[together]
+
+    merged_into = list(range(len(parts)))
+    for pair in np.argsort(calls.end_gap(shortest[first], shortest[second]), kind="stable"):
+        one, other = _root(merged_into, first[pair]), _root(merged_into, second[pair])
+        if one != other and (group := _common_group(calls, parts[one], parts[other])) is not None:
+            parts[one] = np.append(parts[one], parts[other])
+            merged_into[other] = one
+            leader[parts[one]], calls.group[parts[one]] = leader[parts[one][0]], group
+
+
+def _root(merged_into: list[int], part: int) -> int:
+    while merged_into[part] != part:
+        part = merged_into[part]
+    return part
+
+
+def _common_group(calls: Calls, first: Ints, second: Ints) -> int | None:
+    """The group in which the two could be one collective, if there is one."""
+    rows = np.append(first, second)
+    ranks = set(calls.rank[rows].tolist())
+    records = [calls.records[row] for row in rows]
+    # Without its launch, a kernel has only its name, and SendRecv kernels run anything.
+    operations = {
+        each.operation
+        for each in records
+        if each.operation != "unknown"
+        and (each.operation != "send_recv" or each.issued is not None)
+    }
+    if len(ranks) < len(rows) or len(set(calls.on_host[rows].tolist())) > 1:
+        return None
+    if calls.paired[rows].all():
+        if not _answer_each_other(calls, rows):
+            return None
+    elif len(operations) > 1 or _differ(calls.shared_size[rows]) or _differ(calls.sequence[rows]):
+        return None
+    named = {int(calls.group[row]) for row in rows if calls.records[row].group is not None}
+    if len(named) > 1:
+        return None
+    options = sorted(named or set(calls.group[rows].tolist()))
+    fitting = [group for group in options if ranks.issubset(calls.groups[group].ranks)]
+    return min(fitting, key=lambda group: len(calls.groups[group].ranks), default=None)
+
+
+def _differ(values: Ints) -> bool:
+    return len(set(values[values >= 0].tolist())) > 1
+
+
+def _answer_each_other(calls: Calls, rows: Ints) -> bool:
+    if len(rows) > 2 or calls.sends[rows].all() or calls.receives[rows].all():
+        return False
+    directed = calls.sends[rows] | calls.receives[rows]
+    peers = calls.peer[rows]
+    addressed = ((peers < 0) | (peers == calls.rank[rows[::-1]])).all()
+    return bool(addressed) and not (directed.all() and _differ(calls.size[rows]))

@@ -1,0 +1,60 @@
+"""From the summaries of one window to its collectives, on one clock."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..arrays import labels, least_by, split_by
+from ..intervals import Ints
+from ..summary import RankSummary
+from .align import align_by_order, align_by_time
+from .calls import UNKNOWN, Calls
+from .clocks import Clocks
+from .groups import Groups, drop_false_sequences, resolve_peers
+from .inference import infer_groups
+from .leftovers import join_leftovers
+
+
+@dataclass
+class Matching:
+    calls: Calls  # With times since the window began.
+    collective: Ints  # For each call, a number from 0 that it shares with its counterparts.
+    shifts: dict[int, float]  # Add to a time of the rank's summary.
+    offsets: dict[int, float | None]
+
+
+def match(summaries: Sequence[RankSummary]) -> Matching:
+    calls = Calls(summaries)
+    groups = Groups(calls)
+    drop_false_sequences(calls)
+    resolve_peers(calls, groups)
+    clocks = Clocks(calls, groups)
+    earliest = min(clocks.shifts.values())
+    shifts = {rank: shift - earliest for rank, shift in clocks.shifts.items()}
+    calls.move(shifts)
+    infer_groups(calls, groups)
+
+    leader = calls.all.copy()
+    # The duration of a call that the trace's end cut short says nothing.
+    numbered = calls.all[calls.finished & (calls.sequence >= 0)]
+    numbers = labels(calls.group[numbered], calls.sequence[numbered])
+    leader[numbered] = numbered[least_by(numbers, calls.start[numbered])][numbers]
+
+    unnumbered = calls.finished & (calls.sequence == UNKNOWN)
+    kind = (calls.group, calls.operation, calls.shared_size, calls.on_host)
+    for rows in split_by(calls.all[unnumbered & ~calls.paired], *kind):
+        align = align_by_order if calls.rooted[rows[0]] else align_by_time
+        align(calls, split_by(rows, calls.rank), leader)
+
+    directed = unnumbered & (calls.sends | calls.receives) & (calls.peer >= 0)
+    source = np.where(calls.sends, calls.rank, calls.peer)
+    target = np.where(calls.sends, calls.peer, calls.rank)
+    size = calls.size if (calls.size[directed] >= 0).all() else np.zeros_like(calls.size)
+    for rows in split_by(calls.all[directed], source, target, size, calls.on_host):
+        align_by_order(calls, split_by(rows, calls.rank), leader)
+
+    join_leftovers(calls, leader)
+    return Matching(calls, labels(leader), shifts, clocks.offsets)

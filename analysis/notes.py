@@ -1,0 +1,95 @@
+"""What a window lacks, and what that does to its figures."""
+
+from __future__ import annotations
+
+import posixpath
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from .matching.match import Matching
+from .split import Split
+from .words import micros, printable, rank_list
+
+MOST_TRACE_NOTES = 20
+
+
+def window_notes(matching: Matching, split: Split, missing: list[int]) -> list[str]:
+    notes = []
+    if missing:
+        effect = "transfer is an upper bound, and waiting a lower bound"
+        if not split.matched.any():
+            effect = "waiting can't be told from transfer, so communication time is an upper bound on transfer"
+        notes.append(f"no trace of {rank_list(missing)}: {effect}")
+    return notes + _lost_steps(split) + _lost_calls(split) + _clocks(matching) + _of_traces(split)
+
+
+def _lost_steps(split: Split) -> list[str]:
+    recorded = {
+        rank: {step.number for step in summary.steps}
+        for rank, summary in split.calls.summaries.items()
+    }
+    every: set[int] = set().union(*recorded.values())
+    lacking = defaultdict(list)
+    for rank, steps in recorded.items():
+        if steps != every:
+            lacking[tuple(sorted(every - steps))].append(rank)
+    return [
+        f"{rank_list(steps).replace('rank', 'step')} missing on {rank_list(ranks)}"
+        for steps, ranks in list(lacking.items())[:MOST_TRACE_NOTES]
+    ]
+
+
+def _lost_calls(split: Split) -> list[str]:
+    calls, notes = split.calls, []
+    present = np.array([sum(rank in calls.summaries for rank in g.ranks) for g in calls.groups])
+    expected = np.where(split.paired, min(2, len(calls.summaries)), present[split.group])
+    peer_absent = calls.paired & (calls.peer >= 0) & ~np.isin(calls.peer, list(calls.summaries))
+    alone = ~split.matched & (expected[split.collective] > 1) & ~peer_absent
+    if alone.any():
+        notes.append(
+            f"{alone.sum()} of {len(alone)} calls, on {rank_list(calls.rank[alone].tolist())}, "
+            "matched none on another rank: they count as communication, not as transfer or waiting"
+        )
+    partial = (split.ranks > 1) & (split.ranks < expected)
+    if partial.any():
+        due: Counter[int] = Counter()
+        for group, count in Counter(split.group[partial].tolist()).items():
+            due.update(dict.fromkeys(calls.groups[group].ranks, count))
+        due.subtract(calls.rank[partial[split.collective]].tolist())
+        lacking = [rank for rank, count in due.items() if count > 0 and rank in calls.summaries]
+        notes.append(
+            f"events are missing on {rank_list(lacking)} for {partial.sum()} of "
+            f"{(split.ranks > 1).sum()} matched collectives: their transfer is an upper bound"
+        )
+    return notes
+
+
+def _clocks(matching: Matching) -> list[str]:
+    summaries = matching.calls.summaries
+    first_on_host: dict[str, float] = {}
+    for rank, offset in matching.offsets.items():
+        if (host := summaries[rank].host) and offset is not None:
+            gap = abs(offset - first_on_host.setdefault(host, offset))
+            if gap > max(summaries[rank].duration, 1e6):
+                return [
+                    f"rank {rank} is {micros(gap)} apart from others on its host: this was taken "
+                    "as a clock offset, but check that the traces come from one run"
+                ]
+    return []
+
+
+def _of_traces(split: Split) -> list[str]:
+    """The reader's notes, each said once for all the ranks that it concerns."""
+    summaries, said = split.calls.summaries, defaultdict(list)
+    for rank, summary in summaries.items():
+        for note in dict.fromkeys([*summary.warnings, summary.unrecognised]):
+            if note:
+                said[note].append(rank)
+    notes = []
+    for note, ranks in list(said.items())[:MOST_TRACE_NOTES]:
+        name = posixpath.basename(summaries[ranks[0]].path) if len(ranks) == 1 else ""
+        notes.append(printable(f"{rank_list(ranks)}{f' ({name})' if name else ''}: {note}"))
+    if len(said) > MOST_TRACE_NOTES:
+        notes.append(f"and {len(said) - MOST_TRACE_NOTES} more notes on single traces")
+    return notes

@@ -1,0 +1,60 @@
+"""Split each matched call into waiting for another rank, then transfer."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .arrays import least_by, sum_by
+from .intervals import Flags, Floats, Ints
+from .matching.calls import UNKNOWN
+from .matching.match import Matching
+
+
+class Split:
+    """Columns per call (`matched`, `wait`, `waited_for`) and per collective (the others)."""
+
+    def __init__(self, matching: Matching) -> None:
+        self.calls = calls = matching.calls
+        self.collective = collective = matching.collective
+        self.ranks: Ints = np.bincount(collective).astype(np.int64)
+        self.matched: Flags = self.ranks[collective] > 1
+        self.first: Ints = least_by(collective, calls.start)
+
+        # Where all ranks must meet, the one that came last has the shortest call, and that call
+        # is all transfer. This needs no common clock.
+        shortest = least_by(collective, calls.duration)
+        wait = calls.duration - calls.duration[shortest][collective]
+        # A sender or a root may leave early. There a rank waits for the last one that arrived
+        # before it left.
+        arrivals = collective + 1j * calls.start
+        order = np.argsort(arrivals)
+        leaves = np.where(calls.receives, np.inf, calls.end).clip(max=calls.end.max(initial=0))
+        latest = order[np.searchsorted(arrivals[order], collective + 1j * leaves, "right") - 1]
+        loose_wait = np.clip(calls.start[latest] - calls.start, 0, calls.duration)
+
+        self.synchronous: Flags = sum_by(collective, calls.synchronous.astype(np.int64)) > 0
+        meets = self.synchronous[collective]
+        self.wait: Floats = np.where(meets, wait, loose_wait)
+        self.waited_for: Ints = np.where(meets, shortest[collective], latest)
+        self.last: Ints = np.where(self.synchronous, shortest, least_by(collective, -calls.start))
+        moving = calls.duration - self.wait
+        # A send can end in a buffer, so the receiver's time is the transfer.
+        self.transfer: Floats = moving[least_by(collective, np.where(calls.sends, 1, -moving))]
+
+        known = calls.size >= 0
+        sized = sum_by(collective, known.astype(np.int64))
+        sizes = sum_by(collective, np.where(known, calls.size, 0)) / np.maximum(sized, 1)
+        self.size: Floats = np.where(sized > 0, sizes, UNKNOWN)
+        self.group: Ints = calls.group[self.first]
+        # A call that lost its launch knows less than its counterparts.
+        told = least_by(collective, (calls.step < 0) + 2.0 * (calls.synchronous != meets))
+        self.step: Ints = calls.step[told]
+        self.paired: Flags = calls.paired[told]
+        self.operation: Ints = calls.operation[told]
+        members = np.array([each.size or len(each.ranks) for each in calls.groups], dtype=np.int64)
+        self.members: Ints = np.where(self.paired, 2, members[self.group])
+
+    def operation_name(self, collective: int) -> str:
+        if self.paired[collective]:
+            return "send_recv"
+        return self.calls.operations[self.operation[collective]]
