@@ -24,6 +24,7 @@ class ScheduledProfiler(Portable):
     Args:
         skip_first, wait, warmup, active, repeat: As in `torch.profiler.schedule`, counted in
             batches from where this run starts or resumes. `repeat=0` goes on to the end.
+        skip_first_wait: True leaves out the `wait` before the first window.
         scheduled: False leaves only the windows of `stepwatch trigger` and `on_slowdown`.
         level: "comm" keeps the sizes of communication only, "ops" the shapes of every
             operator, and "full" adds memory and Python stacks.
@@ -54,6 +55,7 @@ class ScheduledProfiler(Portable):
         warmup: int = 2,
         active: int = 3,
         repeat: int = 1,
+        skip_first_wait: bool = False,
         scheduled: bool = True,
         level: str = "comm",
         record_shapes: bool | None = None,
@@ -90,6 +92,8 @@ class ScheduledProfiler(Portable):
         }
         options = settings.torch_options(level, overrides)
         wants_shapes = level != "comm" if record_shapes is None else record_shapes
+        if skip_first_wait in (0, 1):  # As torch takes it.
+            skip_first_wait = bool(skip_first_wait)
         if keep_last is not None:
             keep_last = arguments.whole_number("keep_last", keep_last, 1)
         self._settings = settings.Settings(
@@ -99,6 +103,7 @@ class ScheduledProfiler(Portable):
                 arguments.whole_number("warmup", warmup),
                 arguments.whole_number("active", active, 1),
                 arguments.whole_number("repeat", repeat),
+                arguments.flag("skip_first_wait", skip_first_wait),
                 arguments.flag("scheduled", scheduled),
             ),
             level=level,

@@ -34,6 +34,7 @@ class Schedule:
     warmup: int
     active: int
     repeat: int
+    skip_first_wait: bool = False
     enabled: bool = True
     origin: int = 0
 
@@ -43,7 +44,7 @@ class Schedule:
     def ending_after(self, step: int) -> Window | None:
         """The first scheduled window that is not over at `step`."""
         cycle = self.wait + self.warmup + self.active
-        first_cycle = self.origin + self.skip_first
+        first_cycle = self.origin + self.skip_first - (self.wait if self.skip_first_wait else 0)
         index = max(0, (step - first_cycle) // cycle)
         if not self.enabled or 0 < self.repeat <= index:
             return None

@@ -41,7 +41,7 @@ class Settings:
 
     def describe(self) -> dict[str, Any]:
         """What each trace stores as the settings used."""
-        schedule = ("skip_first", "wait", "warmup", "active", "repeat")
+        schedule = ("skip_first", "wait", "warmup", "active", "repeat", "skip_first_wait")
         return {
             **{name: getattr(self.schedule, name) for name in schedule},
             "level": self.level,

@@ -139,7 +139,8 @@ class Windows:
             path = self._writer.scratch_path()
             capture.export(path)
         if not os.path.exists(path):  # torch only logs that.
-            raise NoTraceError(f"torch could not write {path}; is that disk full or read-only?")
+            place = os.path.dirname(path)
+            raise NoTraceError(f"torch could not write to {place}; is that disk full or read-only?")
         assert capture.gloo is not None
         partial = self._agenda.step < window.stop
         if partial and self._run.rank == 0:
@@ -157,7 +158,7 @@ class Windows:
     def _explain(self, window: Window) -> None:
         if self._run.rank == 0:
             hint = "; lower skip_first, wait or warmup" if window.reason == "schedule" else ""
-            warn(f"no trace of {window}: the run ended after {self._agenda.step} steps{hint}")
+            warn(f"no trace of {window}: the run ended at step {self._agenda.step}{hint}")
 
     def _skip(self, window: Window, reason: str) -> None:
         warn_once(f"no trace of {window} on rank {self._run.rank}: {reason}", key=reason)

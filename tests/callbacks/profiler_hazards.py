@@ -1,0 +1,244 @@
+"""Runs each way to crash torch.profiler in a process of its own, to the interpreter's exit.
+
+Forking after the imports saves seconds for each. A hazard's folder gets `log` and `status`.
+"""
+
+import os
+import resource
+import signal
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import torch
+import torch._inductor.config  # The profiler's first start would import it in every child.
+from torch.profiler import profile, schedule
+
+from stepwatch.callbacks.dist_profiler import DistProfiler
+from stepwatch.callbacks.scheduled_profiler import ScheduledProfiler
+from tests.callbacks.profiling import train
+from tests.support.waiting import wait_until
+
+HAZARDS = {}
+
+
+def hazard(function):
+    HAZARDS[function.__name__] = function
+    return function
+
+
+def two_windows(kind=ScheduledProfiler, **options):
+    """Warm up in steps 1-2, record 3-4; then 6-7 and 8-9."""
+    return kind(wait=1, skip_first=0, warmup=2, active=2, repeat=2, output_dir="run", **options)
+
+
+def into_the_window(profiler, **place):
+    profiler.begin_run(framework="test", **place)
+    for step in range(1, 5):
+        torch.ones(2) + 1
+        profiler.mark_step(step)
+    assert torch.autograd._profiler_enabled()
+    return profiler
+
+
+def check_theirs(theirs):
+    theirs.export_chrome_trace("theirs.json")
+    assert "aten::zeros" in Path("theirs.json").read_text()
+
+
+def users_profile():
+    with profile() as theirs:
+        torch.zeros(2)
+    check_theirs(theirs)
+
+
+def on_thread(work):
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+
+
+@hazard
+def stopped_twice():
+    profiler = into_the_window(two_windows(on_trace_ready=print))
+    for _ in range(2):
+        profiler.stop_recording()
+    for _ in range(2):
+        profiler.end_run()
+    users_profile()
+
+
+@hazard
+def nested_while_recording():
+    train(two_windows(), 11, each=lambda step: step == 3 and users_profile())
+
+
+@hazard
+def nested_in_the_last_step():
+    train(two_windows(), 11, each=lambda step: step == 4 and users_profile())
+
+
+@hazard
+def nested_in_warm_up():
+    train(two_windows(), 11, each=lambda step: step == 1 and users_profile())
+
+
+def _spanning(first, last):
+    theirs = []
+
+    def each(step):
+        torch.zeros(2)
+        if step == first:
+            theirs.append(profile().__enter__())
+        if step == last:
+            theirs[0].__exit__(None, None, None)
+            check_theirs(theirs[0])
+
+    train(two_windows(), 11, each=each)
+
+
+@hazard
+def theirs_begins_in_our_warm_up():
+    _spanning(2, 5)
+
+
+@hazard
+def theirs_outlasts_our_window():
+    _spanning(4, 5)
+
+
+@hazard
+def inside_theirs():
+    with profile() as theirs:
+        train(two_windows(), 11, each=lambda step: torch.zeros(2))
+    check_theirs(theirs)
+    assert "work 10" in Path("theirs.json").read_text()
+
+
+@hazard
+def inside_their_warm_up():
+    plan = schedule(wait=0, warmup=7, active=2, repeat=1)
+    with profile(schedule=plan, on_trace_ready=check_theirs) as theirs:
+        train(two_windows(), 11, each=lambda step: (torch.zeros(2), theirs.step()))
+    assert Path("theirs.json").exists()
+
+
+@hazard
+def two_of_ours():
+    first, second = two_windows(), two_windows()
+    second.begin_run(framework="test")
+    train(first, 11, each=lambda step: second.mark_step(step))
+    second.end_run()
+
+
+@hazard
+def stepped_from_another_thread():
+    profiler = into_the_window(two_windows())
+    on_thread(lambda: profiler.mark_step(5))
+    on_thread(profiler.stop_recording)
+    on_thread(profiler.end_run)
+
+
+@hazard
+def exit_while_recording():
+    into_the_window(two_windows(DistProfiler))
+
+
+@hazard
+def exit_in_warm_up():
+    profiler = two_windows()
+    profiler.begin_run(framework="test")
+    profiler.mark_step(1)
+
+
+@hazard
+def thread_ends_while_recording():
+    on_thread(lambda: into_the_window(two_windows()))
+
+
+@hazard
+def exception_without_a_hook():
+    running = [True]
+    into_the_window(two_windows(), still_running=lambda: running[0])
+    running[0] = False
+    wait_until(lambda: not torch.autograd._profiler_enabled(), "the profiler's stop")
+    wait_until(lambda: threading.active_count() == 1, "our threads' end")
+    users_profile()
+
+
+@hazard
+def uncaught_exception():
+    into_the_window(two_windows())
+    raise ValueError("the job's own error")
+
+
+@hazard
+def ctrl_c():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    into_the_window(two_windows())
+    signal.raise_signal(signal.SIGINT)
+
+
+@hazard
+def handler_raises():
+    train(two_windows(on_trace_ready=lambda path: 1 / 0), 11)
+
+
+@hazard
+def full_disk():
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))
+    train(two_windows(DistProfiler), 11, each=lambda step: [torch.ones(1) for _ in range(50)])
+
+
+@hazard
+def unwritable_run_folder():
+    Path("run").write_text("a file in the folder's place stops root, too")
+    train(two_windows(DistProfiler), 11)
+
+
+@hazard
+def unwritable_scratch():
+    tempfile.tempdir = os.devnull
+    train(two_windows(DistProfiler), 11)
+    users_profile()
+
+
+@hazard
+def compiled():
+    def weights(callback):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(), torch.nn.ReLU())
+        fast = torch.compile(model, backend="aot_eager")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def each(step):
+            fast(torch.randn(2, 4)).sum().backward()
+            optimizer.step()
+
+        train(callback, 11, each=each)
+        return model[0].weight
+
+    plain = weights(ScheduledProfiler(scheduled=False))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert torch.equal(plain, weights(two_windows(level="full")))
+
+
+def main(names):
+    for name in names:
+        os.mkdir(name)
+        child = os.fork()
+        if child == 0:
+            os.chdir(name)
+            log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            HAZARDS[name]()
+            print("the job went on")
+            return
+        Path(name, "status").write_text(str(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or HAZARDS)

@@ -1,0 +1,147 @@
+"""Three gloo ranks run these scenarios in turn, each into a run folder of its name."""
+
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from stepwatch._cli import main as command
+from stepwatch.callbacks.dist_profiler import DistProfiler
+from stepwatch.callbacks.scheduled_profiler import ScheduledProfiler
+from tests.callbacks.profiling import train
+from tests.support.waiting import wait_until
+
+WINDOWS = int(os.environ.get("PROFILE_WINDOWS", "4"))
+EARLY = {"skip_first": 1, "warmup": 1, "active": 2}
+
+
+def subgroups(rank):
+    """Equal collectives at once in two groups; the last of a step is awaited as DDP does it."""
+    pairs = {pair: dist.new_group(list(pair)) for pair in ((0, 1), (1, 2))}
+    groups = [group for pair, group in pairs.items() if rank in pair]
+
+    def each(step):
+        works = [dist.all_reduce(torch.ones(8), group=group, async_op=True) for group in groups]
+        for work in works:
+            work.wait()
+        dist.broadcast(torch.ones(3), 0)
+        dist.all_reduce(torch.ones(8), async_op=True).get_future().wait()
+
+    options = {"skip_first": 0, "warmup": 0, "active": 2, "repeat": WINDOWS}
+    train(DistProfiler(output_dir="subgroups", **options), 2 * WINDOWS, each=each)
+
+
+def open_calls(rank):
+    """A send, a receive and a collective are open at every step boundary."""
+    works = []
+
+    def each(step):
+        while works:
+            works.pop().wait()
+        for _ in range(600):  # Enough events that torch frees, and we reuse, their memory.
+            torch.ones(1)
+        [bytearray(size) for size in (1000, 50_000, 200_000) for _ in range(20)]
+        works.append(dist.isend(torch.ones(4), (rank + 1) % 3))
+        works.append(dist.irecv(torch.ones(4), (rank - 1) % 3))
+        works.append(dist.all_reduce(torch.ones(5), async_op=True))
+
+    def last_is_whole(step):
+        each(step)
+        while step == 14 and works:
+            works.pop().wait()
+
+    train(DistProfiler(output_dir="open_calls", repeat=4, **EARLY), 15, each=last_is_whole)
+
+
+def triggered(rank):
+    """Two triggers at once, and a slowdown twice. The job runs until they are recorded."""
+    written, asking = [], []
+    profiler = ScheduledProfiler(
+        scheduled=False,
+        warmup=1,
+        active=2,
+        on_slowdown=True,
+        on_trace_ready=written.append,
+        output_dir="triggered",
+    )
+    profiler.begin_run(framework="test")
+    if rank == 0:
+        words = ["trigger", "triggered", "--timeout", "200"]
+        asking = [threading.Thread(target=command, args=(words,)) for _ in range(2)]
+        for thread in asking:
+            thread.start()
+        for _ in range(2):
+            profiler._profiling._run.signals.slowdown("straggler")
+    step, fewest = 0, torch.zeros(1)
+    while fewest < 3:
+        time.sleep(0.02)
+        fewest = torch.tensor([len(written)])
+        dist.all_reduce(fewest, dist.ReduceOp.MIN)
+        step += 1
+        profiler.mark_step(step)
+    profiler.end_run()
+    for thread in asking:
+        thread.join()
+
+
+def no_shared_disk(rank):
+    folder = "memory://no_shared_disk" if rank else "no_shared_disk"
+    profiler = DistProfiler(output_dir=folder, export_type=["db", "text"], **EARLY)
+    train(profiler, 4, each=lambda step: dist.barrier())
+
+
+def dropped_traces(rank):
+    ready = Path(f"ready-{rank}")
+    profiler = DistProfiler(
+        output_dir="dropped_traces",
+        keep_traces=False,
+        on_trace_ready=lambda path: ready.write_text(str(os.path.exists(path))),
+        **EARLY,
+    )
+    train(profiler, 4, each=lambda step: dist.barrier())
+
+
+def rank_without_trace(rank):
+    profiler = DistProfiler(output_dir="rank_without_trace", **EARLY)
+    if rank != 1:
+        train(profiler, 4, each=lambda step: dist.barrier())
+        return
+    with torch.profiler.profile():
+        train(profiler, 4, each=lambda step: dist.barrier())
+
+
+def silent_rank(rank):
+    """Rank 2 is stuck before it delivers. Rank 0's short wait begins once rank 1 is done."""
+
+    def hold_back(path):
+        awaited = {0: "silent_rank.done-1", 2: "silent_rank.done-0"}.get(rank)
+        wait_until(lambda: awaited is None or os.path.exists(awaited), seconds=200)
+
+    options = {"gather_seconds": 0.5, "on_trace_ready": hold_back, **EARLY}
+    train(DistProfiler(output_dir="silent_rank", **options), 4, each=lambda step: dist.barrier())
+    Path(f"silent_rank.done-{rank}").touch()
+
+
+SCENARIOS = [
+    subgroups,
+    open_calls,
+    triggered,
+    no_shared_disk,
+    dropped_traces,
+    rank_without_trace,
+    silent_rank,
+]
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    for scenario in SCENARIOS:
+        if scenario.__name__ in sys.argv or len(sys.argv) == 1:
+            print(f"=== {scenario.__name__}", flush=True)
+            scenario(dist.get_rank())
+            sys.stdout.flush()
+            dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,51 @@
+"""What the profiler's tests and their jobs share."""
+
+import gzip
+import json
+from pathlib import Path
+
+import torch
+
+
+def train(profiler, steps, first=0, each=None, **place):
+    """A whole run of a hand-written loop. `each(step)` is called inside every step."""
+    profiler.begin_run(framework="test", step=first, **place)
+    for step in range(first, first + steps):
+        with torch.profiler.record_function(f"work {step}"):
+            torch.ones(4, 4) @ torch.ones(4, 4)
+        if each:
+            each(step)
+        profiler.mark_step(step + 1)
+    profiler.end_run()
+
+
+def trace_paths(folder):
+    return sorted(Path(folder).glob("**/traces/*/*.pt.trace.json.gz"))
+
+
+def load(path):
+    """With the strict parser, as Perfetto would."""
+    return json.loads(gzip.decompress(Path(path).read_bytes()))
+
+
+def traces(folder):
+    return [load(path) for path in trace_paths(folder)]
+
+
+def events(trace, prefix):
+    found = [each for each in trace["traceEvents"] if each["name"].startswith(prefix)]
+    return sorted(found, key=lambda each: each["ts"])
+
+
+def names(trace, prefix):
+    return [each["name"] for each in events(trace, prefix)]
+
+
+def recorded_steps(folder, rank=0):
+    stored = [trace["stepwatch"] for trace in traces(folder)]
+    return [each["steps"] for each in stored if each["rank"] == rank]
+
+
+def analysis(folder):
+    (path,) = Path(folder).glob("**/analysis.json")
+    return json.loads(path.read_text())
