@@ -1,0 +1,1 @@
+"""`stepwatch watch`: a running job in the terminal."""
