@@ -16,7 +16,7 @@ from .terminal import (
     Rows,
     flagged,
     known,
-    plain,
+    print_line,
     print_matrix,
     print_table,
     rate,
@@ -28,8 +28,8 @@ def print_probe(console: Console, result: ProbeResult) -> None:
     ranks = "one rank" if result.world_size == 1 else f"{result.world_size} ranks"
     backend = f" over {result.backend}" if result.backend else ""
     heading = f"Probe of {ranks} on {result.device}{backend}, in {duration(result.seconds)}"
-    console.print(plain(heading, "bold"))
-    console.print(plain("Figures are medians; ± is half of the interquartile range.", "dim"))
+    print_line(console, heading, "bold")
+    print_line(console, "Figures are medians; ± is half of the interquartile range.", "dim")
     for section in (_sweeps, _ranks, _collectives, _links, _findings):
         section(console, result)
 
@@ -141,11 +141,11 @@ def _links(console: Console, result: ProbeResult) -> None:
 def _findings(console: Console, result: ProbeResult) -> None:
     console.print()
     for finding in result.findings[:MOST_ROWS]:
-        console.print(plain(f"SLOW: {finding.message}", "bold red"))
-        console.print(plain(f"  try: {finding.advice}"))
+        print_line(console, f"SLOW: {finding.message}", "bold red")
+        print_line(console, f"  try: {finding.advice}")
     if len(result.findings) > MOST_ROWS:
-        console.print(plain(shown_of(MOST_ROWS, len(result.findings), "--json has all findings")))
+        print_line(console, shown_of(MOST_ROWS, len(result.findings), "--json has all findings"))
     if result.world_size == 1:
-        console.print(plain("One rank has no peers. To compare ranks, run this under torchrun."))
+        print_line(console, "One rank has no peers. To compare ranks, run this under torchrun.")
     elif not result.findings:
-        console.print(plain("No rank or link stands out.", "bold"))
+        print_line(console, "No rank or link stands out.", "bold")

@@ -13,7 +13,7 @@ from .terminal import (
     flagged,
     known,
     percent,
-    plain,
+    print_line,
     print_matrix,
     print_table,
     rate,
@@ -29,11 +29,11 @@ def print_analysis(console: Console, analysis: Analysis) -> None:
         if place:
             console.print()
         if window.run_id and len({each.run_id for each in analysis.windows}) > 1:
-            console.print(plain(f"Run {window.run_id}", "dim"))
+            print_line(console, f"Run {window.run_id}", "dim")
         headline, *details = verdict_lines(window, complete=True)
-        console.print(plain(headline, "bold"))
+        print_line(console, headline, "bold")
         for line in details:
-            console.print(plain(line))
+            print_line(console, line)
         for section in (_ranks, _steps, _operations, _groups, _waits, _links):
             section(console, window)
 
@@ -141,6 +141,16 @@ def _waits(console: Console, window: Window) -> None:
 
 
 def _links(console: Console, window: Window) -> None:
+    if len({end for x in window.links for end in (x.source, x.target)}) <= MOST_MATRIX_RANKS:
+        for kind in ("measured", "modelled"):
+            links = {(x.source, x.target): x for x in window.links if x.kind == kind}
+            sizes = {ends: byte_size(link.bytes) for ends, link in links.items()}
+            print_matrix(console, f"Traffic, {kind} (each row sent to the columns)", sizes)
+            speeds = {ends: flagged(known(x.gbps, rate), x.slow) for ends, x in links.items()}
+            note = "* is slow" if any(link.slow for link in links.values()) else ""
+            print_matrix(console, f"Bandwidth, {kind}, in GB/s", speeds, note)
+        return
+
     def telling(link: Link) -> tuple[bool, bool, int]:
         return not link.slow, link.kind != "measured", -link.bytes
 

@@ -48,6 +48,11 @@ def rate(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"
 
 
+def print_line(console: Console, text: str, style: str = "") -> None:
+    # The terminal wraps it, so that a copied line stays one line.
+    console.print(plain(text, style), soft_wrap=True)
+
+
 def print_table(
     console: Console,
     title: str,
@@ -64,11 +69,14 @@ def print_table(
     for row in rows:
         table.add_row(*map(plain, row))
     if table.row_count:
+        roomy = console.options.update_width(UNBOUNDED_WIDTH)
+        if console.measure(table, options=roomy).maximum > console.width:
+            table.padding = 0
         console.print()
-        console.print(plain(title, "bold"))
+        print_line(console, title, "bold")
         console.print(table)
         if note:
-            console.print(plain(note, "dim"))
+            print_line(console, note, "dim")
 
 
 def print_matrix(

@@ -20,7 +20,7 @@ def verdict_lines(window: Window, *, complete: bool = False) -> list[str]:
     if not complete:
         evidence, advice = evidence[:MOST_EVIDENCE], advice[:MOST_ADVICE]
         if len(warnings) > MOST_WARNINGS + 1:
-            rest = f"{len(warnings) - MOST_WARNINGS} more notes are in the analysis."
+            rest = f"{len(warnings) - MOST_WARNINGS} more notes are in analysis.json"
             warnings = [*warnings[:MOST_WARNINGS], rest]
     lines = [
         f"VERDICT for {describe_window(window)}: {verdict.headline}",
@@ -48,6 +48,6 @@ def _cost(window: Window) -> list[str]:
     saving, share = window.verdict.saving_us_per_step, window.verdict.saving_pct
     if not saving:
         return []
-    period = "step" if window.steps else "trace"
-    of_period = "" if share is None else f", {share:.0f}% of the {period}"
-    return [f"Mending it saves at most {micros(saving)} a {period}{of_period}."]
+    period = "per step" if window.steps else "in this trace"
+    of_period = "" if share is None else f" ({share:.0f}%)"
+    return [f"mending it saves at most {micros(saving)} {period}{of_period}"]

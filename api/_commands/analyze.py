@@ -46,13 +46,13 @@ def run(arguments: argparse.Namespace) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from stepwatch.analysis.analyze import analyze
 
-    with _executor(arguments.dask) as executor, _progress("Reading traces") as progress:
+    with _executor(arguments.dask) as executor, progress_bar("Reading traces") as progress:
         analysis = analyze(arguments.paths, executor, progress=progress, probe=arguments.probe)
-    for file in analysis.unreadable:
-        _say(f"left out {file.path}: {file.reason}")
     # Files first: a reader that stops early (`| head`) must not cost them.
     written = _write_outputs(analysis, arguments)
     if arguments.json:
+        for file in analysis.unreadable:
+            _say(f"skipped {file.path}: {file.reason}")
         sys.stdout.buffer.write(analysis.to_json() + b"\n")
     else:
         from stepwatch.reports.tables import print_analysis
@@ -89,7 +89,7 @@ def _write_outputs(analysis: Analysis, arguments: argparse.Namespace) -> list[st
     if arguments.perfetto is not None:
         from stepwatch.reports.perfetto import write_perfetto
 
-        with _progress("Merging the timeline") as progress:
+        with progress_bar("Merging the timeline") as progress:
             write_perfetto(analysis, arguments.perfetto, progress)
         written.append(f"wrote {arguments.perfetto}; open it at ui.perfetto.dev")
     return written
@@ -104,8 +104,10 @@ def _executor(address: str | None) -> Iterator[Executor | None]:
     if address is None:
         yield None
         return
+    from concurrent.futures import CancelledError
+
     try:
-        from distributed import Client
+        from distributed import Client, KilledWorker
     except ImportError:
         raise InputError("--dask needs Dask: pip install 'stepwatch[dask]'") from None
     try:
@@ -115,12 +117,18 @@ def _executor(address: str | None) -> Iterator[Executor | None]:
     with client:
         if not client.nthreads():
             _say(f"waiting for the first worker of {address}")
-        # Not pure: a file may have changed since the cluster last read that path.
-        yield client.get_executor(pure=False)
+        try:
+            # Not pure: a file may have changed since the cluster last read that path.
+            yield client.get_executor(pure=False)
+        except (CancelledError, ImportError, KilledWorker, RuntimeError) as error:
+            raise InputError(
+                f"--dask {address}: the cluster failed; its scheduler and workers must stay up, "
+                f"and need this version of stepwatch: {error!r:.200}"
+            ) from None
 
 
 @contextmanager
-def _progress(label: str) -> Iterator[Callable[[int, int], None] | None]:
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
     """A bar on stderr if that is a terminal, which leaves no trace when it ends."""
     if not sys.stderr.isatty():
         yield None

@@ -4,10 +4,8 @@ from stepwatch.analysis.words import printable
 from stepwatch.reports.probe_tables import print_probe
 from stepwatch.reports.tables import print_analysis
 from stepwatch.reports.terminal import open_console
-from stepwatch.runtime.probe.findings import link_findings, slow_ranks
-from stepwatch.runtime.probe.result import CollectivePoint, ProbeResult
 from tests.reports.sample_analysis import AWKWARD_NAMES, sample_analysis
-from tests.runtime.probe.made_up import links_of, rank_result
+from tests.runtime.probe.made_up import probe_result
 
 
 @pytest.fixture
@@ -31,6 +29,10 @@ def test_the_verdict_comes_first_and_each_figure_is_under_its_heading(shown):
     assert "operation group calls size comm transfer wait alg GB/s bus GB/s" in lines
     assert "all_reduce plain 2 4 MB 42 ms 2.0 ms - 2 3" in lines
     assert "rank 0 40 ms" in lines
+    assert (
+        lines[lines.index("Traffic, modelled (each row sent to the columns)") + 3] == "rank 0 9 B"
+    )
+    assert lines[lines.index("Bandwidth, modelled, in GB/s") + 3] == "rank 0 3"
 
 
 def test_a_probe_adds_the_share_of_the_machine(shown):
@@ -55,27 +57,6 @@ def test_names_stay_text(name, shown):
     spelled = printable(name).strip()
     assert any(line.startswith(f"all_reduce {spelled} 2 ") for line in lines)
     assert any(line.startswith(f"0 {spelled} cpu ") for line in lines)
-
-
-def probe_result(hosts, slow_rank=None, slow_pair=()):
-    ranks = [
-        rank_result(rank, matmul=[10.0 if rank == slow_rank else 100.0] * 6, host=host)
-        for rank, host in enumerate(hosts)
-    ]
-    links = links_of(hosts, lambda *ends: 1.0 if set(ends) == set(slow_pair) else 10.0)
-    sizes = [("all_reduce", 1024), ("broadcast", 1024), ("broadcast", 2048)]
-    return ProbeResult(
-        world_size=len(hosts),
-        backend="gloo",
-        device="cpu",
-        torch_version="2",
-        seconds=20.0,
-        ranks=ranks,
-        collectives=[CollectivePoint(*size, 5, 100.0, 20.0, 1.0, 2.0) for size in sizes],
-        links=links,
-        links_sampled=len(hosts) > 16,
-        findings=slow_ranks(ranks, "cpu") + link_findings(links, hosts),
-    )
 
 
 def test_a_healthy_probe_says_so_and_shows_a_sweep_that_ended_early(shown):

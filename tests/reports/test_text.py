@@ -9,7 +9,7 @@ def test_the_verdict_says_who_why_what_it_cost_and_what_to_try():
     assert verdict_lines(sample_window("the loader")) == [
         "VERDICT for steps 8-9 on 2 ranks: rank 1 held the others up",
         "  why:  it was in the loader",
-        "  cost: Mending it saves at most 20 ms a step, 40% of the step.",
+        "  cost: mending it saves at most 20 ms per step (40%)",
         "  try:  Add loader workers.",
         "  note: repaired the loader",
     ]
@@ -26,7 +26,7 @@ def test_the_log_gets_a_few_lines_however_much_was_found():
     window.warnings = window.verdict.evidence = window.verdict.advice = ["more"] * 1000
     lines = verdict_lines(window)
     assert len(lines) == 11
-    assert lines[-1] == "  note: 997 more notes are in the analysis."
+    assert lines[-1] == "  note: 997 more notes are in analysis.json"
     assert len(verdict_lines(window, complete=True)) == 3002
 
 
