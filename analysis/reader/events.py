@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -26,6 +27,7 @@ BAD_TIMES = "skipped events whose times are impossible"
 _LATEST_US = 4e15  # The year 2096.
 _LONGEST_TRACE_US = 10 * 86400e6  # Kineto gives a time of 0 to what it failed to time.
 _EXACT_BELOW_US = 2.0**44  # A float64 keeps the third decimal, give or take 2 ns.
+_DECIMALS = re.compile(rb'"ts"\s*:\s*"?\d+\.0*[1-9]')
 _NO_ARGUMENTS = msgspec.Raw(b"{}")
 _REMEMBERED_NAMES = 50_000
 
@@ -136,7 +138,7 @@ class Events:
             roles[~usable] = dur[~usable] = 0
             ts[~usable] = reference
         start = ts - reference
-        if abs(reference) > _EXACT_BELOW_US and (start != np.floor(start)).any():
+        if abs(reference) > _EXACT_BELOW_US and _DECIMALS.search(text, 0, 1 << 14):
             exact = _decode_starts(text)
             for index in roles.nonzero()[0].tolist():
                 start[index] = exact[index].ts - reference

@@ -169,9 +169,7 @@ def _pair_alike(calls: list[_Call], works: list[_Work]) -> None:
         if waiting and calls[waiting - 1].has_parts and _is_part(calls, waiting, work, last):
             work.call = calls[waiting - 1]
         elif waiting < count:
-            while waiting < last and _was_missed(
-                calls[waiting], calls[waiting + 1], work, idle_since
-            ):
+            while waiting < last and _was_missed(calls, waiting, work, idle_since):
                 waiting += 1
             work.call = calls[waiting]
             waiting += 1
@@ -183,8 +181,9 @@ def _is_part(calls: list[_Call], waiting: int, work: _Work, last: int) -> bool:
     return last < waiting or calls[waiting].start > work.start
 
 
-def _was_missed(call: _Call, following: _Call, work: _Work, idle_since: float) -> bool:
-    """Whether `work`, which started after both calls, belongs to the later one."""
+def _was_missed(calls: list[_Call], waiting: int, work: _Work, idle_since: float) -> bool:
+    """Whether `work`, which started after the next two calls, belongs to the later one."""
+    call, following = calls[waiting : waiting + 2]
     ignored_for = following.start - max(call.start, idle_since)
     return call.blocks or ignored_for > max(1000.0, 10 * (work.start - following.start))
 

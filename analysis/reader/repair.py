@@ -26,14 +26,15 @@ _ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _CONTROL = re.compile(r"[\x00-\x1f]")
 
 # A quote ends a string only if what follows it fits the string's place.
-_KEY = rb'"[^"\n]{0,200}"\s*:'
-_CLOSERS = rb"(?:\s*[\]}]){1,%d}\s*(?:,\s*(?:[\"{\[\]}]|\Z)|\Z)" % MAX_DEPTH
+_KEY = rb'"(?:[^"\\\n]|\\.){0,200}"\s*:'
+_CLOSERS = rb"(?:\s*[\]}]){1,%d}\s*(?:,\s*(?:[-\"{\[\]}\dtfn]|\Z)|\Z)" % MAX_DEPTH
 _AFTER_KEY = re.compile(rb"\s*:")
 _AFTER_MEMBER = re.compile(rb"(?:\s*,)+\s*%b|\s+%b|(?:\s*,)?(?=\s*\})%b" % (_KEY, _KEY, _CLOSERS))
 _AFTER_ITEM = re.compile(
     rb'\s*,\s*(?:["\[{]|(?:%b|true|false|null|N/A)\s*[,\]])|(?:\s*,)?(?=\s*\])%b'
     % (_NUMBER, _CLOSERS)
 )
+_AFTER_EVENT_NAME = re.compile(rb'"(?=,\s*"pid":)|"ph":')
 _AFTER_VALID_STRING = re.compile(rb"\s*[,\]}]")
 _STARTS_WITH_KEY = re.compile(_KEY)
 
@@ -116,9 +117,16 @@ class Repair:
         tokens = _ESCAPE_OR_QUOTE.finditer(self._text, start, self._end)
         end = next((token.start() for token in tokens if token[0] == b'"'), None)
         if end is None or not self._sees(follower, end + 1):
-            end = self._true_end(start, end, follower)
+            end = self._end_of_name(start) or self._true_end(start, end, follower)
         self.position = end + 1
         return json.dumps(self._content(self._text[start:end])).encode()
+
+    def _end_of_name(self, start: int) -> int | None:
+        """An event's name may hold anything, even JSON, but Kineto writes the pid next."""
+        if not self._text.endswith(b'"name": "', 0, start):
+            return None
+        found = _AFTER_EVENT_NAME.search(self._text, start, self._end)
+        return found.start() if found and found[0] == b'"' else None
 
     def _true_end(self, start: int, first: int | None, follower: re.Pattern[bytes]) -> int:
         """Find the closing quote of a string whose `first` unescaped quote does not look it."""

@@ -18,6 +18,7 @@ NAME_BYTES = 20  # An opening is judged by this much of its name.
 _LAYOUT = re.compile(rb'\{(\s*)("ph":\s*")X(",\s*"cat":\s*")[^"]*(",\s*"name":\s*")')
 _OPENING = re.compile(rb'X",\s*"cat":\s*"([^"\\]*)",\s*"name":\s*"([^"\\]*)("?)')
 _LONGEST_CATEGORY = len("cuda_runtime")
+_LAYOUT_WITHIN = 1 << 16
 _SLOT_BITS = 16
 _NEIGHBOURS = 3
 _PH = int.from_bytes(b'"ph"', "little")
@@ -39,16 +40,15 @@ class Skimmer:
     def __init__(self, judge: Callable[[str, str], Verdict]) -> None:
         self.dropped_any = False
         self._judge = judge
+        self._layout: tuple[int, int, int] | None = None
         self._hashes = np.zeros(1 << _SLOT_BITS, np.uint64)
         self._verdicts = np.full(1 << _SLOT_BITS, Verdict.KEEP, np.uint8)
 
     def __call__(self, text: bytes, start: int, end: int) -> bytes:
-        layout = _LAYOUT.search(text, start, end)
-        if layout is None or layout.end() - layout.start() > 200:
+        self._layout = self._layout or _find_layout(text, start)
+        if self._layout is None:
             return b"[%b]" % text[start:end]
-        to_key, to_phase = (layout.start(2) - layout.start(), layout.end(2) - layout.start())
-        width = 1 + len(layout[3]) + _LONGEST_CATEGORY + len(layout[4]) + NAME_BYTES
-        width += -width % 8
+        to_key, to_phase, width = self._layout
 
         data = np.frombuffer(text, np.uint8)
         # The last events lie too near the end to be looked at, and stay joined in one piece.
@@ -71,9 +71,9 @@ class Skimmer:
         keep[-1] = True
 
         self.dropped_any = self.dropped_any or not keep.all()
-        edges = np.append(starts, end)[np.diff(keep, prepend=False, append=False)].tolist()
-        view = memoryview(text)
-        runs = [view[first:last] for first, last in zip(edges[::2], edges[1::2], strict=True)]
+        changes = np.append(keep[0], keep[1:] != keep[:-1]).nonzero()[0]
+        edges = [*starts[changes].tolist(), end]
+        runs = [text[first:last] for first, last in zip(edges[::2], edges[1::2], strict=True)]
         return b"".join([b"[", *runs, b"]"])
 
     def _look_up(self, openings: NDArray[np.void]) -> NDArray[np.uint8]:
@@ -103,6 +103,15 @@ class Skimmer:
 
 
 _MULTIPLIERS = np.array([pow(0x9E3779B97F4A7C15, n, 1 << 64) for n in range(1, 40)], np.uint64)
+
+
+def _find_layout(text: bytes, start: int) -> tuple[int, int, int] | None:
+    """The bytes from an event's brace to its first key and to its phase, and in an opening."""
+    found = _LAYOUT.search(text, start, start + _LAYOUT_WITHIN)
+    if found is None or len(found[0]) > 200:
+        return None
+    width = 1 + len(found[3]) + _LONGEST_CATEGORY + len(found[4]) + NAME_BYTES
+    return found.start(2) - found.start(), found.end(2) - found.start(), width + -width % 8
 
 
 def _windows(text: bytes, dtype: str) -> NDArray[np.void]:

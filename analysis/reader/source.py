@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import os
 from collections import Counter
 from collections.abc import Generator, Iterator
 from itertools import chain
@@ -46,7 +47,7 @@ def read_text(
         for chunk in _as_utf8(chunks):
             total += len(chunk)
             if total > MAX_TEXT_BYTES:
-                raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 30} GiB")
+                raise _too_large(path)
             yield chunk
     finally:
         stored.close()
@@ -59,13 +60,20 @@ def unreachable(path: str, error: Exception) -> InputError:
     return InputError(f"{path}: cannot be read: {' '.join(cause.split())}")
 
 
+def _too_large(path: str) -> InputError:
+    return InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 30} GiB")
+
+
 def _read_file(path: str, size: int) -> Generator[bytes, None, None]:
     try:
         with open(path, "rb") as file:
-            while chunk := file.read(size):
+            fits = os.fstat(file.fileno()).st_size <= MAX_TEXT_BYTES
+            while fits and (chunk := file.read(size)):
                 yield chunk
     except (OSError, ValueError) as error:
         raise unreachable(path, error) from error
+    if not fits:
+        raise _too_large(path)
 
 
 def _read_url(url: str, size: int) -> Generator[bytes, None, None]:

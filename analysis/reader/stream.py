@@ -28,6 +28,7 @@ DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BOUNDARY = re.compile(rb'\}(?=\s*,\s*\{\s*"(?:ph|name|cat|args|bp|dur|id|pid|tid|ts|s)"\s*:)')
+_MORE_EVENTS = re.compile(rb'\}\s*,\s*\{\s*"ph"\s*:\s*"\w"\s*,|"traceEvents"')
 _SEPARATOR = re.compile(rb"[\s,]*")
 _BARE_EVENTS = re.compile(rb'\[\s*\{.{0,65536}?"ph"\s*:', re.DOTALL)
 # A repair that has not ended after so many events is taken to have gone astray.
@@ -190,7 +191,7 @@ class TraceStream:
         events = []
         position = index = 0
         while (position := _skip_separator(text, position)) < end:
-            if text[position] == ord("]"):
+            if text[position] == ord("]") and not _events_go_on(text, position):
                 self._in_events = False
                 position += 1
                 break
@@ -206,6 +207,9 @@ class TraceStream:
                 repair = Repair(text, position, reach)
             try:
                 mended = repair.value()
+                following = _skip_separator(text, repair.position)
+                if not mended.startswith(b"{") or text[following : following + 1] not in b"{]":
+                    raise BeyondRepairError
             except TooDeepError:
                 raise self._too_deep() from None
             except (IncompleteError, BeyondRepairError) as error:
@@ -231,6 +235,12 @@ def _checked(text: bytes) -> bytes:
     if not text.isascii():
         text.decode()
     return text
+
+
+def _events_go_on(text: bytes, position: int) -> bool:
+    """Whether a closing bracket is only damage. A second trace in the file does not count."""
+    found = _MORE_EVENTS.search(text, position)
+    return found is not None and found[0].startswith(b"}")
 
 
 def _skip_separator(text: bytes, position: int) -> int:

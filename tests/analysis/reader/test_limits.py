@@ -1,0 +1,67 @@
+import gzip
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from stepwatch.analysis.errors import InputError
+from stepwatch.analysis.reader import source
+from stepwatch.analysis.summary import summarize
+from tests.analysis.reader.traces import kineto_text, read_bytes, training
+
+CLEAN = kineto_text(training())
+OPENING = CLEAN[: CLEAN.index(b"my block")]
+
+
+def bomb(opening, filler, mebibytes=4096):
+    """Gzip members follow one another, so gigabytes cost nothing to make."""
+    return gzip.compress(opening) + gzip.compress(filler * (2**20 // len(filler))) * mebibytes
+
+
+@pytest.mark.parametrize(
+    ("opening", "filler"),
+    [(b"", b" "), (b"{", b" "), (OPENING, b"x"), (b'{"traceEvents": [', b"\n"), (CLEAN, b" ")],
+    ids=["blank", "head", "name", "between events", "tail"],
+)
+def test_an_endless_piece_is_refused_at_the_limit(opening, filler):
+    with pytest.raises(InputError, match=r"^trace.json: .*(limit of 16 MiB|not a profiler trace)"):
+        read_bytes(bomb(opening, filler))
+
+
+def test_gzip_that_expands_beyond_reason_is_refused(monkeypatch):
+    monkeypatch.setattr(source, "EXPANSION_JUDGED_FROM", 8 << 20)
+    with pytest.raises(InputError, match="limit of 200 times its size"):
+        read_bytes(bomb(b'{"traceEvents": [', b'{"ph": "i", "name": "' + b"x" * 999 + b'"},'))
+
+
+def test_a_file_past_the_size_limit_is_refused_unread():
+    Path("huge.json").write_bytes(CLEAN[:-200])
+    with open("huge.json", "ab") as file:
+        file.truncate(source.MAX_TEXT_BYTES + 1)  # Sparse: it takes no room.
+    with pytest.raises(InputError, match="limit of 64 GiB"):
+        summarize("huge.json")
+
+
+@pytest.mark.parametrize("place", [b'"rank": 1', b'"tid": 100', b'"traceName": "t.json"'])
+@pytest.mark.parametrize("opener", [b"[", b'{"a":'])
+def test_deep_nesting_is_refused(place, opener):
+    with pytest.raises(InputError, match="limit of 100 levels"):
+        read_bytes(CLEAN.replace(place, b'"x": ' + opener * 200_000 + place, 1))
+
+
+def test_nesting_within_the_limit_is_read_even_in_a_damaged_event():
+    nested = b'"x": ' + b"[" * 90 + b"N/A" + b"]" * 90 + b', "correlation"'
+    assert len(read_bytes(CLEAN.replace(b'"correlation"', nested)).collectives) == 3
+
+
+def test_memory_is_a_fraction_of_the_file(as_large):
+    as_large(30_000)
+    Path("long.json").write_bytes(text := kineto_text(training(500)))
+    read_bytes(CLEAN)  # Imports are not the file's cost.
+    tracemalloc.start()
+    try:
+        assert len(summarize("long.json").collectives) == 500
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < len(text) / 2
