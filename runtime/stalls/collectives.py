@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
+from ..flight_recorder import GLOO, NCCL, Entry, recorded_entries
 from ..log import warn_once
 from .report import Collective, Frame
 
@@ -19,25 +18,6 @@ UNNAMED = "collective"
 _C10D_FILE = os.path.join("torch", "distributed", "distributed_c10d.py")
 _TORCH_FOLDER = f"{os.sep}torch{os.sep}"
 _POINT_TO_POINT = ("send", "recv")
-_FLIGHT_RECORDERS = ("_dump_nccl_trace_json", "_dump_fr_trace_json")
-
-
-class _Entry(msgspec.Struct):
-    """One line of torch's flight recorder. Its `state` is not to be trusted; `retired` is."""
-
-    profiling_name: str = ""
-    process_group: tuple[str, ...] = ()
-    collective_seq_id: int | None = None
-    input_sizes: tuple[tuple[int, ...], ...] = ()
-    retired: bool = True
-
-    @property
-    def likeness(self) -> object:
-        return self.profiling_name, self.process_group, self.input_sizes
-
-
-class _Dump(msgspec.Struct):
-    entries: list[_Entry] = []
 
 
 @dataclass(frozen=True)
@@ -57,7 +37,7 @@ def read_collectives(stack: Sequence[Frame]) -> Collectives:
     dist = sys.modules.get("torch.distributed")
     if dist is None or not (dist.is_available() and dist.is_initialized()):
         return Collectives()
-    entries = _recorded_entries()
+    entries = recorded_entries(NCCL, GLOO)
     pending = next((entry for entry in entries if not entry.retired), None)
     called = _blocking_call(stack)
     if pending and called not in _POINT_TO_POINT:
@@ -69,9 +49,9 @@ def read_collectives(stack: Sequence[Frame]) -> Collectives:
     return Collectives(Collective(called or UNNAMED, number, finished=not called), bool(called))
 
 
-def _from_entry(entry: _Entry, history: list[_Entry], dist: Any) -> Collective:
-    group = entry.process_group[0] if entry.process_group else None
-    earlier = (each.retired and each.likeness == entry.likeness for each in history)
+def _from_entry(entry: Entry, history: list[Entry], dist: Any) -> Collective:
+    group = entry.process_group[0]
+    earlier = (each.retired and _likeness(each) == _likeness(entry) for each in history)
     return Collective(
         operation=re.sub(r"^\w+:_?", "", entry.profiling_name) or UNNAMED,
         number=entry.collective_seq_id,
@@ -81,6 +61,10 @@ def _from_entry(entry: _Entry, history: list[_Entry], dist: Any) -> Collective:
         finished=entry.retired,
         seen_before=None if entry.retired else any(earlier),
     )
+
+
+def _likeness(entry: Entry) -> object:
+    return entry.profiling_name, entry.process_group, entry.input_sizes
 
 
 def _blocking_call(stack: Sequence[Frame]) -> str | None:
@@ -93,17 +77,6 @@ def _blocking_call(stack: Sequence[Frame]) -> str | None:
     return None
 
 
-def _recorded_entries() -> list[_Entry]:
-    """Empty where torch has no recorder for the backend, or it is switched off."""
-    c10d = sys.modules["torch"]._C._distributed_c10d
-    dumps = (getattr(c10d, name)() for name in _FLIGHT_RECORDERS if hasattr(c10d, name))
-    try:
-        return [entry for dump in dumps for entry in msgspec.json.decode(dump, type=_Dump).entries]
-    except (msgspec.DecodeError, RuntimeError) as error:
-        warn_once(f"cannot read torch's flight recorder ({error}); stalls are judged by stacks")
-        return []
-
-
 def _issued_in_default_group(dist: Any) -> int | None:
     try:
         return int(dist.group.WORLD._get_sequence_number_for_group())
@@ -112,7 +85,7 @@ def _issued_in_default_group(dist: Any) -> int | None:
         return None
 
 
-def _group_size(dist: Any, name: str | None) -> int | None:
+def _group_size(dist: Any, name: str) -> int | None:
     try:
         return int(dist.distributed_c10d._resolve_process_group(name).size())
     except (AttributeError, RuntimeError, TypeError):

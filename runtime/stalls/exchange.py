@@ -63,7 +63,7 @@ class Exchange:
         self.all_ready_to_exit = threading.Event()
         self._local, self._connect, self._announce = local, connect, announce
         self._rank, self._world_size, self._hosts_store = rank, world_size, hosts_store
-        self._seconds = poll_seconds * (2 if world_size > _LARGE_JOB else 1)
+        self.poll_seconds = poll_seconds * (2 if world_size > _LARGE_JOB else 1)
         self._board: Board | None = None
         self._retry_at: float | None = None
         self._retry_seconds = _RETRY_SECONDS
@@ -71,7 +71,7 @@ class Exchange:
         self._abort_order: tuple[int, list[Process]] | None = None
         self._ready_to_exit = False
         self._polled: list[threading.Event] = []
-        self._ticker = Ticker("stall-exchange", self._seconds, self._poll, finish=self._leave)
+        self._ticker = Ticker("stall-exchange", self.poll_seconds, self.poll, finish=self._leave)
 
     def start(self) -> None:
         self._ticker.start()
@@ -94,13 +94,14 @@ class Exchange:
     def prepare_to_exit(self) -> None:
         """`all_ready_to_exit` is set once every rank that heard the abort has called this."""
         self._ready_to_exit = True
-        self._ticker.seconds = min(self._seconds, 0.2)
+        self._ticker.seconds = min(self.poll_seconds, 0.2)
         self.hurry()
 
     def close(self) -> None:
         self._ticker.stop(_LEAVE_SECONDS)
 
-    def _poll(self) -> None:
+    def poll(self) -> None:
+        """One round of talk, which the thread has every `poll_seconds`."""
         waiting, self._polled = self._polled, []
         if self._retry_at is None or time.monotonic() >= self._retry_at:
             # After a failure the connection may be out of step, so a later poll makes a new one.
@@ -189,7 +190,7 @@ class Exchange:
 
     def _await_answers(self, board: Board, inquiry: int) -> None:
         """Counts its own glances, so that stopping the whole job makes no rank look silent."""
-        patience, answers = self._seconds + ANSWER_SECONDS, 0
+        patience, answers = self.poll_seconds + ANSWER_SECONDS, 0
         while patience > 0 and not self._ticker.stopped:
             began = time.monotonic()
             before, answers = answers, board.count(f"answers/{inquiry}")
@@ -199,7 +200,7 @@ class Exchange:
                 patience = max(patience, _STILL_ARRIVING_SECONDS)
             time.sleep(_GLANCE_SECONDS)
             self.heard_at = time.monotonic()
-            patience -= min(self.heard_at - began, 2 * _GLANCE_SECONDS)
+            patience -= min(self.heard_at - began, _STILL_ARRIVING_SECONDS)
 
     def _gather(self, board: Board, inquiry: int) -> list[Snapshot]:
         ranks = range(self._world_size)
@@ -217,7 +218,7 @@ class Exchange:
         if suspects:
             return board.is_first(f"named/{hashlib.sha256(repr(suspects).encode()).hexdigest()}")
         if any(each.state.activity in ("moving", "left") for each in snapshots):
-            time.sleep(self._seconds)  # Ranks that have just been freed need a poll to say so.
+            time.sleep(self.poll_seconds)  # Ranks that have just been freed need a poll to say so.
             board.count_me("stalled", self._local.is_overdue())
             return board.count("stalled") > 0
         return True
@@ -231,6 +232,6 @@ class Exchange:
             board.count_me(name, False)
         if self._hosts_store:
             board.count("host_left", 1)
-            deadline = time.monotonic() + self._seconds + ANSWER_SECONDS
+            deadline = time.monotonic() + self.poll_seconds + ANSWER_SECONDS
             while board.count("listeners") > 0 and time.monotonic() < deadline:
                 time.sleep(0.01)

@@ -97,7 +97,7 @@ class ThisRank:
 
     def _may_be_waiting(self) -> bool:
         collectives = self._collectives()
-        unseen = not collectives.certain and self.reading.position.phase != DATA
+        unseen = not collectives.certain and not self.reading.position.phase.startswith(DATA)
         return collectives.waiting or unseen
 
     def _collectives(self) -> Collectives:

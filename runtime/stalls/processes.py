@@ -22,7 +22,8 @@ from .stacks import Frames, read_dump
 
 ProcessState = Literal["alive", "stopped", "dead"]
 
-DUMP_SIGNAL = 53  # A real-time signal, which no launcher or scheduler uses.
+# No launcher uses it, and a process that has lost its handler ignores it.
+DUMP_SIGNAL = int(getattr(signal, "SIGURG", 0))
 _DUMP_SECONDS = 0.5
 
 
@@ -58,7 +59,7 @@ class Process:
 
 def this_process(training_thread: int) -> Process:
     pid = os.getpid()
-    return Process(pid, _machine(), _birth(pid), dump_descriptor(), training_thread)
+    return Process(pid, _machine(), _birth(pid), _register_dumps(), training_thread)
 
 
 def state_of(pid: int) -> ProcessState:
@@ -66,21 +67,15 @@ def state_of(pid: int) -> ProcessState:
     return "dead" if letter in "ZX" else "stopped" if letter in "Tt" else "alive"
 
 
-def dump_descriptor() -> int | None:
-    """The file that this process dumps its stacks into, or None where it cannot."""
-    return _register_dumps(os.getpid())
-
-
 def forget_dumps() -> None:
-    if (descriptor := dump_descriptor()) is not None:
-        os.ftruncate(descriptor, 0)
+    os.ftruncate(_dump_file(os.getpid()), 0)
 
 
 def forked_childs_stack(pid: int) -> Frames:
-    """Empty unless the child inherited our handler: the signal would kill any other."""
-    descriptor = dump_descriptor()
-    if descriptor is None or state_of(pid) != "alive" or not _handles_dump_signal(pid):
+    """Empty unless the child inherited our handler."""
+    if state_of(pid) != "alive" or not _handles_dump_signal(pid):
         return ()
+    descriptor = _dump_file(os.getpid())
     forget_dumps()
     with suppress(ProcessLookupError):
         os.kill(pid, DUMP_SIGNAL)
@@ -95,11 +90,20 @@ def forked_childs_stack(pid: int) -> Frames:
     return stacks.get(0, ())
 
 
-@functools.cache
-def _register_dumps(pid: int) -> int | None:
-    """Once per process and never undone, since a signal without its handler would be fatal."""
+def _register_dumps() -> int | None:
+    """The file for dumps, or None. Done for each run, since Lightning resets every handler."""
     if sys.platform != "linux" or signal.getsignal(DUMP_SIGNAL) != signal.SIG_DFL:
         return None
+    faulthandler.unregister(DUMP_SIGNAL)
+    if _handles_dump_signal(os.getpid()):  # A native library has it.
+        return None
+    descriptor = _dump_file(os.getpid())
+    faulthandler.register(DUMP_SIGNAL, file=descriptor, all_threads=True)
+    return descriptor
+
+
+@functools.cache
+def _dump_file(pid: int) -> int:
     import fcntl
 
     try:
@@ -108,7 +112,6 @@ def _register_dumps(pid: int) -> int | None:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
     fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
-    faulthandler.register(DUMP_SIGNAL, file=descriptor, all_threads=True)
     return descriptor
 
 

@@ -59,7 +59,7 @@ def stacks(thread: int, dump: int, dump_signal: int, training_thread: int) -> st
     os.ftruncate(dump, 0)
     os.kill(thread, dump_signal)
     text = b""
-    for _ in range(40):
+    for _ in range(20):
         time.sleep(0.05)
         before, text = text, os.pread(dump, 1 << 20, 0)
         if text and text == before:

@@ -69,7 +69,7 @@ def _is_whole_group(party: list[RankState]) -> bool:
 def _odd_ones_out(parties: list[list[RankState]]) -> tuple[Cause, Sequence[RankState]]:
     """Every rank waits, but not in the same collective."""
     waiting = sorted((rank for party in parties for rank in party), key=lambda rank: rank.rank)
-    outside = [rank for rank in waiting if rank.phase not in STEP_PHASES]
+    outside = [rank for rank in waiting if not str(rank.phase).startswith(STEP_PHASES)]
     if 0 < len(outside) < len(waiting):
         return "left", outside
     novel = [rank for rank in waiting if rank.collective and rank.collective.seen_before is False]

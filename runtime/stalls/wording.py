@@ -75,7 +75,7 @@ def whereabouts(rank: RankState) -> str:
     if rank.line:
         place += f": {rank.line}"
     if worker := rank.worker:
-        place += f", in loader worker {worker.index} (pid {worker.pid}, {worker.state})"
+        place += f", in loader worker {worker.index}, pid {worker.pid}, which is {worker.state}"
     return place
 
 

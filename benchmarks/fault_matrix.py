@@ -1,0 +1,128 @@
+"""Plants faults in real three-process jobs, and checks who is blamed and how soon.
+
+The times to an alert and to a verdict are counted from the moment the limit was reached. For a
+fault of pace, the time is counted from the fault's first step.
+"""
+
+import argparse
+import json
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.faults import BY_NAME, FAULTS, GRACE_SECONDS, STALL_SECONDS, WORLD_SIZE, Fault
+from stepwatch.runtime.stalls.abort import ABORT_STATUS
+from stepwatch.runtime.stalls.report import StallReport
+from tests.support.ranks import Ranks
+
+QUICK = ("data", "loader worker", "backward", "GIL", "frozen store host", "loader ends early")
+
+
+@dataclass
+class Result:
+    fault: Fault
+    folder: Path
+    logs: list[str]
+    statuses: list[int]
+
+    @property
+    def sprung(self):
+        return (self.folder / "sprung").stat().st_mtime
+
+    def events(self, *kinds):
+        """All ranks' events since the fault was sprung, in order."""
+        files = self.folder.glob("events/*/rank-*.jsonl")
+        every = (json.loads(line) for file in files for line in file.read_text().splitlines())
+        found = (each for each in every if each["kind"] in kinds and each["time"] > self.sprung)
+        return sorted(found, key=lambda each: each["time"])
+
+    @property
+    def finding(self):
+        kind = self.fault.cause if self.fault.is_of_pace else "culprit"
+        return next(iter(self.events(kind)), None)
+
+    @property
+    def report(self):
+        return StallReport.from_dict(json.loads((self.folder / self.finding["report"]).read_text()))
+
+    @property
+    def is_right(self):
+        fault, finding = self.fault, self.finding
+        if fault.cause is None:
+            return not self.events("stall") and not any("STALL" in log for log in self.logs)
+        if finding is None or not all(text in finding["message"] for text in fault.says):
+            return False
+        if fault.is_of_pace:
+            named = [each["culprit"] for each in self.events("straggler")]
+            return tuple(named) == fault.culprits
+        frozen = fault.ranks if fault.how == "freeze" else ()
+        ended = all(
+            status == (-9 if rank in frozen else ABORT_STATUS)
+            for rank, status in enumerate(self.statuses)
+            if rank in frozen or not (fault.cause == "left" and rank in fault.ranks)
+        )
+        said_once = sum(log.count("STALL culprit") for log in self.logs) == 1
+        blamed = (self.report.cause, self.report.culprits) == (fault.cause, fault.culprits)
+        return blamed and said_once and (ended or not fault.aborts)
+
+
+def run_job(faults, root, timeout=400):
+    """Run the faults in turn in one job. Only the last may be one that ends it."""
+    arguments = ["-m", "benchmarks.fault_job", root, *(fault.name for fault in faults)]
+    with Ranks(arguments, WORLD_SIZE, hosted=False, cwd=root) as ranks:
+        outcomes = ranks.wait(timeout)
+    statuses = [outcome.status for outcome in outcomes]
+    assert faults[-1].aborts or not any(statuses), "\n".join(each.output for each in outcomes)
+    parts = [re.split(r"^== (.*)\n", outcome.output, flags=re.M) for outcome in outcomes]
+    logs = [dict(zip(part[1::2], part[2::2], strict=True)) for part in parts]
+    results = {}
+    for fault in faults:
+        own = [log.get(fault.name, "") for log in logs]
+        if fault is faults[-1]:
+            own = [text + log.get("the end", "") for text, log in zip(own, logs, strict=True)]
+        results[fault.name] = Result(fault, Path(root, fault.name), own, statuses)
+    return results
+
+
+def jobs_for(faults):
+    passing = [fault for fault in faults if not fault.aborts]
+    ending = [[fault] for fault in faults if fault.aborts]
+    return [passing + ending[0], *ending[1:]] if ending else [passing]
+
+
+def row(result):
+    fault, finding = result.fault, result.finding
+    limit = GRACE_SECONDS if fault.batch == 0 else STALL_SECONDS
+    start = result.sprung + (0 if fault.is_of_pace else limit)
+    alert = next(iter(result.events("stall")), None)
+    alert_after, verdict_after = (
+        f"{event['time'] - start:.2f}" if event else "-" for event in (alert, finding)
+    )
+    steps = finding["train_step"] - fault.batch if finding and fault.is_of_pace else "-"
+    culprit = ",".join(map(str, fault.culprits)) or "none" if fault.cause else "no alert"
+    right = "yes" if result.is_right else "NO"
+    return f"{fault.name:<24}{culprit:>9}{right:>7}{alert_after:>9}{verdict_after:>11}{steps:>7}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--logs", action="store_true", help="print each job's log too")
+    parser.add_argument("names", nargs="*", metavar="FAULT", help=", ".join(BY_NAME))
+    arguments = parser.parse_args()
+    names = arguments.names or (QUICK if arguments.quick else BY_NAME)
+    print(f"{'fault':<24}{'culprit':>9}{'right':>7}{'alert s':>9}{'verdict s':>11}{'steps':>7}")
+    wrong = 0
+    for job in jobs_for([fault for fault in FAULTS if fault.name in names]):
+        with tempfile.TemporaryDirectory() as root:
+            for result in run_job(job, root).values():
+                print(row(result), flush=True)
+                wrong += not result.is_right
+                if arguments.logs or not result.is_right:
+                    print(*result.logs, f"exit statuses: {result.statuses}", sep="\n")
+    raise SystemExit(wrong > 0)
+
+
+if __name__ == "__main__":
+    main()
