@@ -41,6 +41,7 @@ class Event(msgspec.Struct, kw_only=True, gc=False):
     step_seconds: float | None = None
     slowest_seconds: float | None = None
     phases: dict[str, float] | None = None
+    waited: dict[str, float] | None = None  # the part of each phase spent waiting for other ranks
     # straggler
     culprit: int | None = None
     cost_share: float | None = None

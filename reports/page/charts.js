@@ -1,10 +1,10 @@
 // Each chart is a function from its data, and the reader's choices, to plotly's traces and layout.
 
 const MARKS = {
-  stall: ["x", "red"], alert: ["triangle-up", "red"], profile: ["square", "text"],
+  stall: ["x", "critical"], alert: ["triangle-up", "warning"], profile: ["square", "text"],
   validation: ["diamond", "purple"], checkpoint: ["circle", "yellow"],
 };
-const PHASE_ORDER = ["data", "forward", "backward", "waiting", "optimizer"];
+const PHASE_ORDER = ["data", "forward", "backward", "optimizer", "other"];
 const PART_NAMES = { unmatched: "unmatched communication", host: "phase of the step" };
 const ranksNamed = (label) => (label === "others" ? "other ranks" : `${label.includes("-") ? "ranks" : "rank"} ${label}`);
 
@@ -27,7 +27,9 @@ function stepsChart(steps, { range }) {
     `mean ${say(steps.mean[at] * 1e6, TIME)}, slowest ${say(steps.slowest[at] * 1e6, TIME)}`,
     ...phases.map(([name, times]) => `${plain(name)} ${say(times[at] * 1e6, TIME)}`),
   ].join("<br>"));
-  traces.push({ x, y: level(steps.slowest), name: "slowest step", mode: "lines", hoverinfo: "skip", line: { color: css("muted"), width: 1 } });
+  if (steps.slowest.some((slowest, at) => slowest > 1.01 * steps.mean[at])) {
+    traces.push({ x, y: level(steps.slowest), name: "slowest step", mode: "lines", hoverinfo: "skip", line: { color: css("muted"), width: 1 } });
+  }
   traces.push({
     x: steps.last.map((last, at) => (edges[at] + last) / 2), y: steps.mean.map((mean) => scaled(Math.min(mean, 0.98 * top))),
     mode: "markers", marker: { opacity: 0, color: css("muted") }, hovertext: told, hoverinfo: "text", showlegend: false,
@@ -46,7 +48,7 @@ function stepsChart(steps, { range }) {
     if (marks.length > 20 || !["stall", "profile"].includes(kind)) continue;
     for (const [x0, x1] of marks) {
       const shape = kind === "stall"
-        ? { type: "line", line: { color: css("red"), width: 1.5, dash: "dot" } }
+        ? { type: "line", line: { color: css("text"), width: 1.5, dash: "dot" } }
         : { type: "rect", fillcolor: css("text"), opacity: 0.13, line: { width: 0 } };
       shapes.push({ ...shape, x0, x1, yref: "y domain", y0: 0, y1: 1 });
     }
@@ -128,7 +130,7 @@ function timelineChart({ timeline, straggler }) {
   const hasHost = lanes.some((lane) => lane.bars.some(([kind]) => kind === "host"));
   const rows = hasHost ? ["host", "compute", "communication"] : ["compute", "communication"];
   const thickness = 0.84 / rows.length;
-  const rowHeight = lanes.length <= 4 ? 20 : lanes.length <= 8 ? 15 : 8;
+  const rowHeight = lanes.length <= 4 ? 20 : lanes.length <= 8 ? 16 : 8;
   const traces = ["host", "compute", "wait", "unmatched", "transfer"].map((kind) => {
     const bars = lanes.flatMap((lane, y) => lane.bars.filter((bar) => bar[0] === kind).map((bar) => [y, ...bar.slice(1)]));
     const row = rows.includes(kind) ? rows.indexOf(kind) : rows.length - 1;
@@ -154,9 +156,9 @@ function timelineChart({ timeline, straggler }) {
   }]));
   return [traces, layout(66 + (lanes.length * rowHeight) / thickness, {
     barmode: "overlay",
-    uniformtext: { mode: "hide", minsize: 8 },
+    uniformtext: { mode: "hide", minsize: 7 },
     shapes,
-    xaxis: axis({ ticksuffix: ` ${unit}` }),
+    xaxis: axis({ ticksuffix: ` ${unit}`, range: [0, timeline.duration / size] }),
     yaxis: axis({
       range: [lanes.length - 0.5, -0.5], showgrid: false, fixedrange: true,
       tickvals: lanes.map((_, y) => y), ticktext: lanes.map((lane) => laneLabel(lane.rank, straggler)),

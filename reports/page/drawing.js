@@ -2,7 +2,7 @@
 
 const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const COLOURS = new Map(Object.entries({
-  data: "orange", forward: "sky", backward: "blue", optimizer: "green", waiting: "red",
+  data: "red", forward: "sky", backward: "blue", optimizer: "green", "waiting for ranks": "orange",
   validation: "purple", test: "purple", predict: "purple", checkpoint: "yellow",
   compute: "blue", transfer: "green", wait: "orange", unmatched: "purple",
 }));
@@ -19,7 +19,7 @@ const short = (value) => Number(value.toPrecision(3)).toLocaleString("en-US", { 
 
 const TIME = [[1e6, "s"], [1e3, "ms"], [1, "µs"]];
 const SIZE = [[1e12, "TB"], [1e9, "GB"], [1e6, "MB"], [1e3, "kB"], [1, "B"]];
-const RATE = [[1, "GB/s"], [1e-3, "MB/s"]];
+const RATE = [[1, "GB/s"], [1e-3, "MB/s"], [1e-6, "kB/s"]];
 const unitOf = (value, units) => units.find(([size]) => value >= size) ?? units.at(-1);
 
 function say(value, units) {

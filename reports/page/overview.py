@@ -13,6 +13,8 @@ from ..vitals import Condition, condition
 from .episodes import Episode
 from .step_chart import stretches, usual_step
 
+_LEAST_SHARE = 0.01
+
 
 class Tile(NamedTuple):
     label: str
@@ -41,6 +43,9 @@ def outcome(record: RunRecord) -> Condition | None:
 
 
 def last_step(record: RunRecord) -> int | None:
+    """The last training step. None for a run that only evaluates."""
+    if record.progress and record.progress.stage != "fit":
+        return None
     steps = [event.train_step or 0 for event in record.of_kind("pace", "stall")]
     return max([*steps, record.progress.train_step] if record.progress else steps, default=None)
 
@@ -87,20 +92,26 @@ def time_spent(record: RunRecord) -> list[Share]:
         for name, mean in stretch.phases.items():
             in_steps[name] += mean * stretch.steps
     end = record.last("end")
-    totals: dict[str, float] = dict(end.phase_seconds or {}) if end else {}
+    totals: dict[str, float] = defaultdict(float, end.phase_seconds or {} if end else {})
     if not totals:
-        totals = dict(in_steps)
         for event in record.of_kind("validation", "checkpoint"):
-            totals[event.kind] = totals.get(event.kind, 0) + (event.seconds or 0)
+            totals[event.kind] += event.seconds or 0
+    totals.update(in_steps)  # These have waiting taken out of the phases.
     accounted = sum(totals.values())
+    if accounted <= 0:
+        return []
     whole = max(accounted, wall_seconds(record) or 0)
-    if accounted and whole - accounted > 0.005 * whole:
-        totals["not recorded"] = whole - accounted
+    totals["not recorded"] = whole - accounted
+    listed = {name: spent for name, spent in totals.items() if spent >= _LEAST_SHARE * whole}
+    rows = sorted(listed.items(), key=lambda pair: -pair[1])
+    if (rest := whole - sum(listed.values())) >= _LEAST_SHARE / 10 * whole:
+        rows.append(("the rest", rest))
     steps = sum(stretch.steps for stretch in paced)
     return [
-        Share(name, spent, 100 * spent / whole, in_steps[name] / steps if in_steps[name] else None)
-        for name, spent in sorted(totals.items(), key=lambda pair: -pair[1])
-        if spent > 0
+        Share(
+            name, spent, 100 * spent / whole, in_steps[name] / steps if name in in_steps else None
+        )
+        for name, spent in rows
     ]
 
 
@@ -110,7 +121,9 @@ def _run_tiles(record: RunRecord, episodes: list[Episode]) -> list[Tile]:
     if progress and progress.stage != "fit":
         found.append(Tile("Batches", f"{progress.step:,}", _out_of(progress.steps)))
     elif (step := last_step(record)) is not None:
-        found.append(Tile("Steps", f"{step:,}", _out_of(progress and progress.train_steps)))
+        found.append(
+            Tile("Steps", f"{step:,}", _out_of(progress.train_steps if progress else None))
+        )
     if (wall := wall_seconds(record)) is not None:
         share = end.productive_share if end else None
         found.append(
@@ -130,7 +143,7 @@ def _window_tiles(window: Window, alone: bool) -> list[Tile]:
     whole = sum(rank.duration_us for rank in ranks)
     found = []
     if alone and window.step_us is not None:
-        found.append(Tile("Step", micros(window.step_us), f"mean of {len(window.steps)}"))
+        found.append(Tile("Step", micros(window.step_us), "mean over ranks and steps"))
     if whole <= 0:
         return found
     if alone and all(rank.compute_us is not None for rank in ranks):

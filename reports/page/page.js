@@ -7,6 +7,7 @@ const PLOT_OPTIONS = {
   modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]],
 };
 let chartData = null;
+let drawings = 0;
 
 async function unpack(id) {
   const text = atob(document.getElementById(id).textContent);
@@ -15,19 +16,27 @@ async function unpack(id) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
 }
 
+async function drawChart(chart) {
+  const pressed = all(".choice [aria-pressed=true]", chart.parentNode);
+  const choices = Object.fromEntries(pressed.map((button) => [button.parentNode.dataset.choice, button.value]));
+  const profile = chart.closest(".window");
+  const data = profile ? chartData.windows[profile.dataset.window] : chartData.steps;
+  const [traces, shape] = CHARTS[chart.dataset.chart](data, choices);
+  chart.style.height = `${shape.height}px`;
+  await Plotly.newPlot(chart, traces, shape, PLOT_OPTIONS);
+}
+
 async function draw(within = document) {
   if (!chartData) return;
   root.dataset.charts = "drawing";
-  for (const chart of all(".chart", within).filter((each) => !each.closest("[hidden]"))) {
-    const pressed = all(".choice [aria-pressed=true]", chart.parentNode);
-    const choices = Object.fromEntries(pressed.map((button) => [button.parentNode.dataset.choice, button.value]));
-    const profile = chart.closest(".window");
-    const data = profile ? chartData.windows[profile.dataset.window] : chartData.steps;
-    const [traces, shape] = CHARTS[chart.dataset.chart](data, choices);
-    chart.style.height = `${shape.height}px`;
-    await Plotly.newPlot(chart, traces, shape, PLOT_OPTIONS);
+  drawings += 1;
+  for (const chart of all(".chart", within)) {
+    if (chart.closest("[hidden]")) continue;
+    await drawChart(chart);
+    await new Promise((resume) => setTimeout(resume)); // Show this chart before starting the next.
   }
-  root.dataset.charts = "drawn";
+  drawings -= 1;
+  if (drawings === 0) root.dataset.charts = "drawn";
 }
 
 async function loadCharts() {

@@ -113,7 +113,7 @@ def _template() -> jinja2.Template:
         size=_or_dash(words.byte_size),
         count=_or_dash(lambda number: f"{number:,}"),
         percent=_or_dash(lambda share: f"{share:.0f}%" if share >= 9.95 else f"{share:.1f}%"),
-        gbps=_or_dash(lambda rate: f"{rate:.3g} GB/s" if rate < 1000 else f"{rate:,.0f} GB/s"),
+        gbps=_or_dash(lambda rate: f"{words.byte_size(rate * 1e9)}/s"),
         text=_or_dash(str),
         rank_list=words.rank_list,
         clock=lambda seconds: time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds)),

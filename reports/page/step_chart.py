@@ -10,6 +10,7 @@ from ..run_record import RunRecord
 from ..stored import Event
 from .episodes import Episode
 
+_WAITING = "waiting for ranks"
 MOST_POINTS = 1_000
 MOST_MARKS = 100  # of each kind
 
@@ -37,7 +38,7 @@ def stretches(record: RunRecord) -> list[Stretch]:
             event.steps,
             event.step_seconds,
             event.slowest_seconds or event.step_seconds,
-            event.phases or {},
+            _with_waiting_apart(event.phases or {}, event.waited or {}),
         )
         for event in record.of_kind("pace")
         if isinstance(event.steps, int) and event.steps > 0 and event.step_seconds is not None
@@ -60,6 +61,11 @@ def step_chart(record: RunRecord, episodes: list[Episode]) -> dict[str, Any] | N
         "top": _top(points),
         "marks": {kind: _thinned(marks) for kind, marks in _marks(record, episodes).items()},
     }
+
+
+def _with_waiting_apart(phases: dict[str, float], waited: dict[str, float]) -> dict[str, float]:
+    own = {name: max(mean - waited.get(name, 0), 0) for name, mean in phases.items()}
+    return {**own, _WAITING: sum(waited.values())} if any(waited.values()) else phases
 
 
 def _joined(parts: list[Stretch]) -> Stretch:

@@ -144,6 +144,7 @@ def made_up_window(ranks=4, late=1, first_step=7, saving_pct=20.0, name="aten::m
         for rate in [rng.uniform(9, 11)]
     ]
     links[late].slow, links[late].gbps = True, 1.0
+    operations = [_operation(number) for number in range(groups)]
     lanes = sorted({late, *range(min(ranks, 31))})
     return results.Window(
         steps=steps,
@@ -166,7 +167,8 @@ def made_up_window(ranks=4, late=1, first_step=7, saving_pct=20.0, name="aten::m
         duration_us=300e3,
         step_us=100e3,
         transfer_is_upper_bound=False,
-        operations=[_operation(number) for number in range(groups)],
+        groups=[_group(operation, ranks, late) for operation in operations],
+        operations=operations,
         waits=[
             results.Wait(waiter=rank, cause=late, wait_us=wait, direct_us=wait)
             for rank, wait in enumerate(waits)
@@ -219,6 +221,15 @@ def _operation(number):
         matched=6 * (number != 1),
         bytes=900 * 100**number if number < 4 else 10**6,
         comm_us=30e3 / (number + 1),
+    )
+
+
+def _group(operation, ranks, late):
+    traffic = {name: getattr(operation, name) for name in results.Traffic.__struct_fields__}
+    members = {"ranks": list(range(min(ranks, 4))), "size": min(ranks, 4), "late_rank": late}
+    slow = operation.group == "2"
+    return results.GroupResult(
+        **traffic, **members, name=operation.group, inferred=False, slow=slow
     )
 
 

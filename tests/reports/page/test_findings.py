@@ -15,12 +15,12 @@ def run(tmp_path):
 
 
 def test_a_quiet_run_claims_only_what_was_watched(run):
-    run.end(phase_seconds={"data": 1.0, "backward": 9.0})
+    run.end()
     page = report(run.folder)
     assert (
         page.headline == "The run finished in 10 s, with no stall, straggler or slowdown reported"
     )
-    assert "backward 90% 9.0 s 50 ms data 10% 1.0 s 10 ms" in text_of(page)
+    assert "backward 50% 5.0 s 50 ms forward 30% 3.0 s 30 ms" in text_of(page)
 
 
 def test_a_stall_counts_once_however_many_ranks_raised_it(run):
@@ -100,3 +100,16 @@ def test_the_stacks_of_a_rank_that_held_the_gil_are_shown(run):
     (run.folder / "stalls").mkdir()
     (run.folder / f"stalls/{RUN}-rank0-gil.txt").write_text('File "a.py", line 3 in <module>\n')
     assert 'File "a.py", line 3 in <module>' in text_of(report(run.folder))
+
+
+def test_waiting_for_other_ranks_is_not_counted_as_the_phase_it_fell_in(tmp_path):
+    run = MadeUpRun(tmp_path)
+    run.now = 100
+    times = {"phases": {"forward": 0.2, "backward": 0.7}, "waited": {"backward": 0.6}}
+    run.event("pace", train_step=100, steps=100, step_seconds=0.9, **times)
+    run.end(phase_seconds={"forward": 20, "backward": 70, "validation": 9.5, "setup": 0.5})
+    rows = (
+        "waiting for ranks 60% 1m00s 600 ms forward 20% 20 s 200 ms backward 10% 10 s 100 ms "
+        "validation 9.5% 9.5 s \N{EN DASH} the rest 0.5% 500 ms"
+    )
+    assert rows in text_of(report(tmp_path))

@@ -1,0 +1,74 @@
+"""The size of report.html and the time to write it, from a tiny run to 1,024 ranks.
+
+    python -m benchmarks.report [--quick]
+
+The run folders are generated. Each is closed in a fresh process, as a job would close it, so the
+times include our imports. The last column is Chromium's time until every chart is drawn.
+"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+from tests.reports.browser import chromium, open_page, wait_for_charts
+from tests.reports.made_up import long_run
+
+LIMIT_BYTES = 5_000_000
+# ranks, steps, pace events, profile windows
+CASES = [(2, 40, 40, 0), (8, 10_000, 500, 1), (1024, 10**6, 2000, 1), (1024, 10**6, 2000, 50)]
+CLOSE = """
+import sys, time
+from stepwatch.callbacks.closing import close_run
+from stepwatch.runtime.run import open_run
+
+for _ in range(2):
+    run = open_run(object(), output_dir=sys.argv[1], rank=0, world_size=1)
+    run.events.write("start", stage="test")
+    run.folder.remove("report.html")
+    began = time.process_time()
+    close_run(run)
+    print(time.process_time() - began)
+"""
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="one window at most, and no browser")
+    quick = parser.parse_args().quick
+    print("ranks      steps  windows     MB  first CPU s  again CPU s  browser s")
+    sizes = []
+    with chromium() if shutil.which("chromium") and not quick else nullcontext() as browser:
+        for ranks, steps, stretches, windows in CASES[: 3 if quick else None]:
+            with tempfile.TemporaryDirectory() as folder:
+                long_run(folder, ranks, steps, stretches, windows)
+                closed = subprocess.run(
+                    [sys.executable, "-c", CLOSE, folder], capture_output=True, check=True
+                )
+                first, again = map(float, closed.stdout.split())
+                page = Path(folder, "report.html")
+                sizes.append(page.stat().st_size)
+                drawn = f"{_seconds_to_draw(browser, page):.1f}" if browser else "-"
+            print(
+                f"{ranks:5,} {steps:10,} {windows:8} {sizes[-1] / 1e6:6.2f} "
+                f"{first:12.2f} {again:12.2f} {drawn:>10}"
+            )
+    return int(max(sizes) >= LIMIT_BYTES)
+
+
+def _seconds_to_draw(browser, path) -> float:
+    began = time.perf_counter()
+    page, faults = open_page(browser, path)
+    wait_for_charts(page)
+    seconds = time.perf_counter() - began
+    assert not faults, faults
+    page.close()
+    return seconds
+
+
+if __name__ == "__main__":
+    sys.exit(main())
