@@ -37,11 +37,10 @@ class CelerySink(ClientSink[_Task]):
 
         if not task or task.request.id is None:
             return None
-        url = task.app.conf.result_backend
+        settings = task.app.conf
+        url = settings.result_backend
         hidden = Secret.hide(url) if url and isinstance(url, str) else None
-        return _Task(
-            task.request.id, hidden, task.app.conf.result_serializer, task.app, task.request
-        )
+        return _Task(task.request.id, hidden, settings.result_serializer, task.app, task.request)
 
     def _send(self, target: _Task, progress: Progress) -> None:
         from celery import states

@@ -1,0 +1,14 @@
+"""stepwatch for hand-written loops and Lightning Fabric.
+
+with track(TimeMonitor(), DistProfiler(), model=model, epochs=3) as run:
+    for epoch in range(3):
+        for batch in run.train(loader):
+            ...
+"""
+
+from ...callbacks.dist_profiler import DistProfiler
+from ...callbacks.scheduled_profiler import ScheduledProfiler
+from ...callbacks.time_monitor import TimeMonitor
+from ._run import TrackedRun, track
+
+__all__ = ["DistProfiler", "ScheduledProfiler", "TimeMonitor", "TrackedRun", "track"]

@@ -1,0 +1,9 @@
+"""stepwatch for Hugging Face: `Trainer(..., callbacks=[TimeMonitor(), DistProfiler()])`.
+
+A step is one of the Trainer's own: an optimizer step, with all the batches that it accumulates.
+"""
+
+from ._monitor import TimeMonitor
+from ._profiler import DistProfiler, ScheduledProfiler
+
+__all__ = ["DistProfiler", "ScheduledProfiler", "TimeMonitor"]
