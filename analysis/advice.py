@@ -1,6 +1,6 @@
 """What to try, for each kind of finding."""
 
-from .doing import KERNELS, UNTRACED
+from .doing import EARLIER, KERNELS, UNTRACED
 
 LOADER = "raise the loader's num_workers or prefetch_factor, and look for slow storage or samples"
 _UNEQUAL_WORK = (
@@ -13,6 +13,7 @@ FOR_STRAGGLER = {
     "backward": [_UNEQUAL_WORK, _SLOW_MACHINE],
     "optimizer": ["check whether it holds more parameters or optimizer state", _SLOW_MACHINE],
     KERNELS: [_UNEQUAL_WORK, _SLOW_MACHINE],
+    EARLIER: ["record several steps in a row, to see whether it starts each of them late"],
     UNTRACED: [
         "look for work that only this rank does: logging, checkpoints, I/O, garbage collection",
         'record Python stacks (level="full", or with_stack=True) to see the line',

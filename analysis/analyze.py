@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
+from contextlib import closing
 
 from .errors import InputError
 from .machine import Probe, ProbeSource, add_machine_share, load_probe
@@ -50,13 +51,14 @@ def analyze(
     summaries, unreadable = [], []
     if progress:
         progress(0, len(files))
-    for done, (_, outcome) in enumerate(read_all(files, executor), 1):
-        if isinstance(outcome, Unreadable):
-            unreadable.append(outcome)
-        else:
-            summaries.append(outcome)
-        if progress:
-            progress(done, len(files))
+    with closing(read_all(files, executor)) as outcomes:  # Ends the workers on Ctrl-C too.
+        for done, outcome in enumerate(outcomes, 1):
+            if isinstance(outcome, Unreadable):
+                unreadable.append(outcome)
+            else:
+                summaries.append(outcome)
+            if progress:
+                progress(done, len(files))
     return analyze_summaries(summaries, probe=machine, unreadable=unreadable)
 
 

@@ -16,6 +16,7 @@ from .times import RankTime
 
 KERNELS = "GPU kernels"
 UNTRACED = "untraced code"
+EARLIER = "work from before its trace began"
 COMPARED_RANKS = 15
 LEAST_SHARE = 0.3  # Of the lateness, for something to be named.
 
@@ -57,6 +58,7 @@ def _places(time: RankTime) -> dict[str, float]:
         name: length(subtract(time.phase(name), time.exposed_wait)) for name in time.summary.phases
     }
     places[UNTRACED] = length(subtract(np.array([[time.start, time.end]]), time.traced()))
+    places[EARLIER] = time.start
     if time.summary.compute_source == "kernels":
         places[KERNELS] = length(time.compute)
     return places

@@ -9,9 +9,11 @@ from typing import Literal
 
 import numpy as np
 
-from .arrays import split_by
-from .intervals import Ints
+from .arrays import labels, least_by, split_by
+from .intervals import Floats, Ints
+from .matching.messages import find_legs
 from .results import Link
+from .split import Split
 from .traffic import LEAST_TELLING_BYTES, TrafficTable, gbps, slow_among
 
 # An all_to_all fills the whole matrix. Above this size only each rank's next peers are listed.
@@ -28,18 +30,52 @@ class _Cell:
     slow: bool = False
 
 
+class Messages:
+    """One row for each send of known size, whether its sender or its receiver recorded it."""
+
+    def __init__(self, split: Split) -> None:
+        self._summaries = split.calls.summaries
+        legs = find_legs(split.calls)
+        message = labels(split.collective[legs.call], legs.source, legs.target)
+        told = least_by(message, legs.sends.astype(np.float64))  # The receiver, if it is there.
+        self.size = legs.size[least_by(message, -legs.size.astype(np.float64))].astype(np.float64)
+        self.time = (split.calls.duration - split.wait)[legs.call[told]]
+        self.timed = np.bincount(message) > 1
+        source, target = legs.source[told], legs.target[told]
+        self.by_pair: dict[Pair, Ints] = {
+            (int(source[rows[0]]), int(target[rows[0]])): rows
+            for rows in split_by(np.flatnonzero(self.size > 0), source, target)
+        }
+
+    def slow_links(self) -> dict[Pair, float]:
+        """The time lost on each link that is far slower than its like, at equal sizes."""
+        equals: dict[tuple[float, bool], dict[Pair, Floats]] = defaultdict(dict)
+        for pair, rows in self.by_pair.items():
+            rows = rows[self.timed[rows] & (self.size[rows] >= LEAST_TELLING_BYTES)]
+            for sized in split_by(rows, self.size):
+                one_host = self._summaries[pair[0]].host == self._summaries[pair[1]].host
+                equals[self.size[sized[0]], one_host][pair] = self.time[sized]
+        lost: dict[Pair, float] = defaultdict(float)
+        for links in equals.values():
+            pairs = list(links)
+            for index, excess in slow_among(list(links.values())).items():
+                lost[pairs[index]] += excess
+        return lost
+
+
 def communication_matrix(
-    table: TrafficTable, slow_groups: dict[int, float], slow_links: dict[Pair, float]
+    table: TrafficTable,
+    messages: Messages,
+    slow_groups: dict[int, float],
+    slow_links: dict[Pair, float],
 ) -> list[Link]:
     split = table.split
     cells: dict[tuple[Pair, Literal["measured", "modelled"]], _Cell] = defaultdict(_Cell)
-    for pair, rows in _transfers(table).items():
-        matched = rows[split.ranks[rows] > 1]
+    for pair, rows in messages.by_pair.items():
+        timed = rows[messages.timed[rows]]
+        size, time = messages.size, messages.time
         cells[pair, "measured"] = _Cell(
-            split.size[rows].sum(),
-            split.size[matched].sum(),
-            split.transfer[matched].sum(),
-            pair in slow_links,
+            size[rows].sum(), size[timed].sum(), time[timed].sum(), pair in slow_links
         )
     modelled = table.all[~split.paired & (split.size > 0)]
     for rows in split_by(modelled, split.group, split.operation):
@@ -64,38 +100,6 @@ def communication_matrix(
         for ((source, target), kind), cell in sorted(cells.items(), key=lambda item: item[0])
         if cell.size > 0
     ]
-
-
-def find_slow_links(table: TrafficTable) -> dict[Pair, float]:
-    """The time lost on each link that is far slower than others of its kind, at equal sizes."""
-    split, summaries = table.split, table.split.calls.summaries
-    equals: dict[tuple[int, bool], dict[Pair, Ints]] = defaultdict(dict)
-    for pair, rows in _transfers(table).items():
-        rows = rows[(split.ranks[rows] > 1) & (split.size[rows] >= LEAST_TELLING_BYTES)]
-        for sized in split_by(rows, split.size):
-            one_host = summaries[pair[0]].host == summaries[pair[1]].host
-            equals[int(split.size[sized[0]]), one_host][pair] = sized
-    lost: dict[Pair, float] = defaultdict(float)
-    for links in equals.values():
-        pairs = list(links)
-        for index, excess in slow_among([split.transfer[rows] for rows in links.values()]).items():
-            lost[pairs[index]] += excess
-    return lost
-
-
-def _transfers(table: TrafficTable) -> dict[Pair, Ints]:
-    """The sends of known size and direction, by source and target."""
-    split, calls = table.split, table.split.calls
-    source, target = np.full((2, len(table.all)), -1)
-    for told, sender, receiver in (
-        (calls.sends, calls.rank, calls.peer),
-        (calls.receives, calls.peer, calls.rank),
-    ):
-        for ends, ranks in ((source, sender), (target, receiver)):
-            rows = told & (ranks >= 0)
-            ends[split.collective[rows]] = ranks[rows]
-    rows = table.all[(source >= 0) & (target >= 0) & (split.size >= 0)]
-    return {(int(source[p[0]]), int(target[p[0]])): p for p in split_by(rows, source, target)}
 
 
 def _pattern(table: TrafficTable, rows: Ints) -> Iterator[tuple[Pair, float]]:

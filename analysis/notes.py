@@ -19,7 +19,7 @@ def window_notes(matching: Matching, split: Split, missing: list[int]) -> list[s
     if missing:
         effect = "transfer is an upper bound, and waiting a lower bound"
         if not split.matched.any():
-            effect = "waiting can't be told from transfer, so communication time is an upper bound on transfer"
+            effect = "communication time is only an upper bound on transfer"
         notes.append(f"no trace of {rank_list(missing)}: {effect}")
     return notes + _lost_steps(split) + _lost_calls(split) + _clocks(matching) + _of_traces(split)
 

@@ -52,7 +52,7 @@ class Split:
         self.paired: Flags = calls.paired[told]
         self.operation: Ints = calls.operation[told]
         members = np.array([each.size or len(each.ranks) for each in calls.groups], dtype=np.int64)
-        self.members: Ints = np.where(self.paired, 2, members[self.group])
+        self.members: Ints = np.where(self.paired, np.maximum(self.ranks, 2), members[self.group])
 
     def operation_name(self, collective: int) -> str:
         if self.paired[collective]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -55,15 +56,18 @@ def find_straggler(split: Split, blame: Blame, times: dict[int, RankTime]) -> La
     if late < least * max(len(times[top].steps), 1):
         return None
 
+    # Profilers start at different moments, so a late first step proves little without others.
+    began_late = max(times[top].start - median([times[rank].start for rank in victims]), 0.0)
+    cost_within = cost * (1 - began_late / late)
     if len(excess) == 1:
-        steady = cost >= ONE_STEP_COST
+        steady = (cost_within if on_host else cost) >= ONE_STEP_COST
     else:
         chance = _chance_of_noise(waits) * len(waits) / 2  # Any of them could have been last.
         steady = any(cost >= least and chance <= most for least, most in SURE_ENOUGH)
     one_off = (
-        cost >= ONE_OFF_COST
+        cost_within >= ONE_OFF_COST
         and caused[top] >= ONE_OFF_SHARE * caused.sum()
-        and (not on_host or late >= ONE_OFF_ON_HOST_US)
+        and (not on_host or late - began_late >= ONE_OFF_ON_HOST_US)
     )
     if not (steady or one_off):
         return None
@@ -82,11 +86,25 @@ def _waits_per_step(times: list[RankTime], split: Split) -> Floats:
             in_step = covered(time.wait, time.step_starts, time.step_ends).tolist()
             by_number = dict(zip(time.steps, in_step, strict=True))
             rows.append([by_number[step] for step in shared])
-        return np.array(rows)
+        return _without_losses(np.array(rows), shared, times, split)
     ends = np.sort(split.calls.end[times[0].matched])
     parts = np.array_split(ends, min(len(ends), SLICES_WITHOUT_STEPS))
     edges = np.array([-np.inf, *(part[-1] for part in parts[:-1]), np.inf])
     return np.array([covered(time.wait, edges[:-1], edges[1:]) for time in times])
+
+
+def _without_losses(waits: Floats, steps: list[int], times: list[RankTime], split: Split) -> Floats:
+    """A lost event hides a wait, which would pass for noise."""
+    matched = [Counter(split.calls.step[time.matched].tolist()) for time in times]
+    counts = np.array([[each[step] for step in steps] for each in matched])
+    shares = counts / np.maximum(counts.max(axis=1, keepdims=True), 1)
+    whole = shares == shares.max(axis=0)
+    usable = np.flatnonzero(whole[0] & whole[1:].any(axis=0))
+    if len(usable) < 2:
+        return waits
+    for step in usable:
+        waits[~whole[:, step], step] = median(waits[1:, step][whole[1:, step]])
+    return waits[:, usable]
 
 
 def _chance_of_noise(waits: Floats) -> float:

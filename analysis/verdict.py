@@ -81,7 +81,9 @@ class Findings:
             f"caused {straggler.share_pct:.0f}% of all waiting",
         ]
         if doing:
-            line = f"instead it spent {self._each_step(doing[0].time_us)} in {doing[0].name}"
+            line = (
+                f"instead it spent an extra {self._each_step(doing[0].time_us)} in {doing[0].name}"
+            )
             if len(doing) > 1 and doing[-1].name not in advice.FOR_STRAGGLER:
                 line += f", mostly in {doing[-1].name}"
             evidence.append(line)
@@ -150,7 +152,8 @@ class Findings:
         evidence = [f"a rank waits {self._each_step(wait)} with nothing to compute"]
         evidence += [f"the main causes: {causes}"] if causes else []
         evidence += self._slow_host()
-        headline = f"ranks wait for each other {self._percent(wait)} of the time, but no one rank stands out"
+        share = self._percent(wait)
+        headline = f"ranks wait for each other {share} of the time, but no one rank stands out"
         return self._make("uneven", headline, evidence, wait, advice.FOR_UNEVEN)
 
     def _slow_host(self) -> list[str]:

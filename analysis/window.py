@@ -10,7 +10,7 @@ import numpy as np
 from .arrays import split_by, sum_by
 from .blame import Blame, assign_blame, wait_matrix
 from .doing import doing_instead
-from .links import communication_matrix, find_slow_links
+from .links import Messages, communication_matrix
 from .matching.match import Matching, match
 from .notes import window_notes
 from .results import RankResult, RankStepResult, StepResult, Straggler, Verdict, Window
@@ -47,8 +47,8 @@ def analyze_window(summaries: Sequence[RankSummary]) -> Window:
             doing=doing_instead(lateness, split, blame, times),
         )
 
-    table = TrafficTable(split)
-    slow_groups, slow_links = table.slow_groups(), find_slow_links(table)
+    table, messages = TrafficTable(split), Messages(split)
+    slow_groups, slow_links = table.slow_groups(), messages.slow_links()
     missing = [rank for rank in range(calls.world_size) if rank not in times]
     metadata = summaries[0].metadata.get("metadata")
     window = Window(
@@ -73,7 +73,7 @@ def analyze_window(summaries: Sequence[RankSummary]) -> Window:
         operations=table.operations(),
         collectives=table.costliest(),
         waits=wait_matrix(split, blame),
-        links=communication_matrix(table, slow_groups, slow_links),
+        links=communication_matrix(table, messages, slow_groups, slow_links),
         timeline=build_timeline(split, times, steps, lateness.rank if lateness else None),
         metadata=metadata if isinstance(metadata, dict) else {},
     )

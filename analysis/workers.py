@@ -10,7 +10,7 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
@@ -41,8 +41,8 @@ def read(path: str) -> Outcome:
         return Unreadable(path=path, reason=f"could not be read: {error!r}")
 
 
-def read_all(paths: list[str], executor: Executor | None) -> Iterator[tuple[str, Outcome]]:
-    """Each path with its outcome, as they finish."""
+def read_all(paths: list[str], executor: Executor | None) -> Generator[Outcome, None, None]:
+    """Each path's outcome, as they finish."""
     if executor is not None:
         yield from _through(executor, paths)
     elif any("://" in path for path in paths):
@@ -54,14 +54,14 @@ def read_all(paths: list[str], executor: Executor | None) -> Iterator[tuple[str,
     elif (count := _worth_starting(paths, BYTES_PER_INTERPRETER)) > 1 and _can_start_python():
         yield from _in_interpreters(paths, count)
     else:
-        yield from ((path, read(path)) for path in paths)
+        yield from map(read, paths)
 
 
-def _through(executor: Executor, paths: list[str]) -> Iterator[tuple[str, Outcome]]:
-    futures = {executor.submit(read, path): path for path in paths}
+def _through(executor: Executor, paths: list[str]) -> Iterator[Outcome]:
+    futures = [executor.submit(read, path) for path in paths]
     try:
         for future in as_completed(futures):
-            yield futures[future], future.result()
+            yield future.result()
     finally:
         for future in futures:
             future.cancel()
@@ -72,8 +72,11 @@ def _worth_starting(paths: list[str], bytes_each: int) -> int:
     for path in paths:
         with suppress(OSError):  # Reading it will say what is wrong.
             total += os.path.getsize(path) * (GZIP_RATIO if path.endswith(".gz") else 1)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, len(paths), total // bytes_each)
+    return min(_cores(), len(paths), total // bytes_each)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _can_fork() -> bool:
@@ -86,7 +89,7 @@ def _can_start_python() -> bool:
     return bool(sys.executable) and not getattr(sys, "frozen", False)
 
 
-def _in_forks(paths: list[str], count: int) -> Iterator[tuple[str, Outcome]]:
+def _in_forks(paths: list[str], count: int) -> Iterator[Outcome]:
     from concurrent.futures import ProcessPoolExecutor
     from multiprocessing import get_context
 
@@ -96,18 +99,18 @@ def _in_forks(paths: list[str], count: int) -> Iterator[tuple[str, Outcome]]:
         suppress(BrokenExecutor, OSError, NotImplementedError),
         ProcessPoolExecutor(count, get_context("fork")) as pool,
     ):
-        for path, outcome in _through(pool, paths):
-            del left[path]
-            yield path, outcome
+        for outcome in _through(pool, paths):
+            del left[outcome.path]
+            yield outcome
     yield from _in_interpreters(list(left), count)
 
 
-def _in_interpreters(paths: list[str], count: int) -> Iterator[tuple[str, Outcome]]:
+def _in_interpreters(paths: list[str], count: int) -> Iterator[Outcome]:
     from subprocess import PIPE, Popen
 
     children: dict[int, Popen[bytes]] = {}
 
-    def ask(path: str) -> tuple[str, Outcome]:
+    def ask(path: str) -> Outcome:
         thread = threading.get_ident()
         if thread not in children:
             children[thread] = Popen(
@@ -121,10 +124,11 @@ def _in_interpreters(paths: list[str], count: int) -> Iterator[tuple[str, Outcom
         try:
             pickle.dump(path, child.stdin)
             child.stdin.flush()
-            return path, pickle.load(child.stdout)
+            outcome: Outcome = pickle.load(child.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             status = _end(children.pop(thread))
-            return path, Unreadable(path=path, reason=f"its reader ended with status {status}")
+            return Unreadable(path=path, reason=f"its reader ended with status {status}")
+        return outcome
 
     with ExitStack() as stack:  # Unwinds from the last to the first.
         threads = ThreadPoolExecutor(count, "stepwatch-read")

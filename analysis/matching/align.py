@@ -11,7 +11,7 @@ from bisect import bisect_left, bisect_right
 import numpy as np
 
 from ..arrays import split_by
-from ..intervals import Floats, Ints
+from ..intervals import Flags, Floats, Ints
 from .calls import Calls
 
 REACH = 3  # How many calls on either side, by their ends, could be a call's counterpart.
@@ -65,11 +65,12 @@ def _order_holds(calls: Calls, table: Ints) -> bool:
     """False if times show that ranks lost different events, so that the counts agree by chance."""
     first = table[0]
     for rows in table[1:]:
-        if calls.paired[first[0]]:
+        early = ~calls.meet(rows, first)
+        if calls.sends[first[0]] or calls.receives[first[0]]:
             send, receive = (first, rows) if calls.sends[first[0]] else (rows, first)
-            if (calls.end[receive] + calls.tolerance[receive] < calls.start[send]).any():
+            if not _left_early(calls, send, receive)[early].all():
                 return False
-        apart = rows[~calls.meet(rows, first)]
+        apart = rows[early]
         near, _ = calls.neighbours(apart, first, calls.on_host.astype(np.int64), 1)
         # A rank that waited long, and stopped just as another call ended, waited for that call.
         waited = np.maximum(calls.duration[apart, None], calls.duration[near])
@@ -77,6 +78,16 @@ def _order_holds(calls: Calls, table: Ints) -> bool:
         if ((calls.end_gap(apart[:, None], near) <= tolerance / 4) & (waited > tolerance)).any():
             return False
     return True
+
+
+def _left_early(calls: Calls, send: Ints, receive: Ints) -> Flags:
+    """Whether the send seems to have gone into a buffer, and the receive to have found it."""
+    tolerance, taken = calls.tolerance[send], calls.duration[receive]
+    return (
+        (calls.start[send] <= calls.end[receive] + tolerance)
+        & (calls.duration[send] <= 0.8 * taken + tolerance)
+        & (taken <= 2 * taken.min() + 10 * tolerance)
+    )
 
 
 def _ordered_choice(places: Ints, worth: Floats) -> Ints:

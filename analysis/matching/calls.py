@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,6 +59,8 @@ class Calls:
         self.duration: Floats = self.end - self.start
         self.step = _numbers(call.step for call in records)
         self.size = _numbers(call.bytes for call in records)
+        self.input_size = _numbers(call.input_bytes for call in records)
+        self.named = np.array([call.group is not None for call in records], dtype=np.bool_)
         self.sequence = _numbers(call.sequence for call in records)
         self.peer = _numbers(call.peer for call in records)
         self.finished: Flags = np.array([call.finished for call in records], dtype=np.bool_)
@@ -71,8 +73,9 @@ class Calls:
         self.synchronous: Flags = ~self.paired & ~self.rooted
         self.sends, self.receives = self.is_any({"send"}), self.is_any({"recv"})
         # The size where it says something about identity, and all ranks recorded sizes.
-        sized = all((self.size[rows] >= 0).any() for rows in self.of_rank.values() if len(rows))
-        self.shared_size: Ints = np.where(self.is_any(EQUAL_SIZED) & sized, self.size, UNKNOWN)
+        size = np.where(self.input_size >= 0, self.input_size, self.size)
+        sized = all((size[rows] >= 0).any() for rows in self.of_rank.values() if len(rows))
+        self.shared_size: Ints = np.where(self.is_any(EQUAL_SIZED) & sized, size, UNKNOWN)
         drift = min(CLOCK_DRIFT * max(each.duration for each in summaries), LARGEST_DRIFT_US)
         self.tolerance = np.where(self.on_host, HOST_TOLERANCE_US, DEVICE_TOLERANCE_US) + drift
 
@@ -114,19 +117,26 @@ class Calls:
         return 1 / (1 + 4 * self.end_gap(first, second, shift) / self.tolerance[first])
 
     def neighbours(
-        self, rows: Ints, among: Ints, key: Ints, reach: int, shift: float = 0.0
+        self,
+        rows: Ints,
+        among: Ints,
+        key: Ints,
+        reach: int,
+        shift: float = 0.0,
+        own: Ints | None = None,
     ) -> tuple[Ints, Flags]:
         """For each row, the `reach` calls of `among` that end before it and the `reach` after.
 
-        Also which of those have the row's key. `among` must not be empty.
+        Also which of those have the row's key, or `own` if given. `among` must not be empty.
         """
         # Complex numbers sort by their real part first: one search finds key and time.
+        wanted = (key if own is None else own)[rows]
         places = key[among] + 1j * self.end[among]
         order = np.argsort(places)
-        found = np.searchsorted(places[order], key[rows] + 1j * (self.end[rows] + shift))
+        found = np.searchsorted(places[order], wanted + 1j * (self.end[rows] + shift))
         index = found[:, None] + np.arange(-reach, reach)
         near = among[order][np.clip(index, 0, len(among) - 1)]
-        return near, (index >= 0) & (index < len(among)) & (key[near] == key[rows, None])
+        return near, (index >= 0) & (index < len(among)) & (key[near] == wanted[:, None])
 
 
 def _numbers(values: Iterable[int | None]) -> Ints:
@@ -137,6 +147,6 @@ def _numbers(values: Iterable[int | None]) -> Ints:
 
 
 def _codes(values: Iterable[str]) -> tuple[Ints, list[str]]:
-    seen: dict[Hashable, int] = {}
+    seen: dict[str, int] = {}
     codes = np.array([seen.setdefault(each, len(seen)) for each in values], dtype=np.int64)
-    return codes, [str(each) for each in seen]
+    return codes, list(seen)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import labels, median
+from ..arrays import labels, least_by, median
 from ..intervals import Floats, Ints
 from .calls import UNKNOWN, Calls
 from .groups import Groups
@@ -17,6 +17,7 @@ SAMPLED_CALLS = 256  # Of a rank's calls, those that judge a proposed shift...
 PROPOSING_CALLS = 32  # ...and those that propose shifts,
 PROPOSAL_REACH = 48  # each from this many calls of the partner on either side.
 PROPOSALS = 6
+FAR_US = 1e6
 
 
 class Fit(NamedTuple):
@@ -34,8 +35,9 @@ class Clocks:
     def __init__(self, calls: Calls, groups: Groups) -> None:
         self._calls, self._groups = calls, groups
         self._origin = next(iter(calls.summaries.values())).origin_ns
-        self._key = _keys(calls)
-        self._weight = np.where(calls.synchronous, 1.0, 0.2)
+        # A send answers a receive, so each call seeks a key that may differ from its own.
+        self._key, self._sought = (2 * _keys(calls) + way for way in (calls.sends, calls.receives))
+        self._weight = np.ones(len(calls.all))
         self._rows = {rank: rows[calls.finished[rows]] for rank, rows in calls.of_rank.items()}
         self._circles = {rank: self._circles_of(rank) for rank in calls.summaries}
         self._anchors: dict[Hashable, int] = {}  # The first aligned rank of each circle.
@@ -52,8 +54,10 @@ class Clocks:
         groups = set(calls.group[rows[~direct]].tolist())
         if UNKNOWN in groups:
             groups = {*groups, *(self._groups.choices(rank) or [self._groups.world])} - {UNKNOWN}
-        peers = sorted(set(calls.peer[rows[direct]].tolist()))
-        return [*sorted(groups), *(frozenset((rank, peer)) for peer in peers)]
+        batched = [calls.records[row].transfers for row in rows[calls.paired[rows]].tolist()]
+        peers = {part.peer for batch in batched for part in batch if part.peer is not None}
+        peers.update(calls.peer[rows[direct]].tolist())
+        return [*sorted(groups), *(frozenset((rank, peer)) for peer in sorted(peers))]
 
     def _align_all(self) -> None:
         members = defaultdict(list)
@@ -87,9 +91,15 @@ class Clocks:
         return (summary.origin_ns - self._origin) / 1e3 - offset
 
     def _estimate(self, rank: int) -> float | None:
-        calls, rows = self._calls, _spread(self._rows[rank], SAMPLED_CALLS)
+        rows, synchronous = self._rows[rank], self._calls.synchronous
+        for chosen in (rows[synchronous[rows]], rows[~synchronous[rows]]):
+            if len(chosen) and (shift := self._estimate_from(rank, chosen)) is not None:
+                return shift
+        return None
+
+    def _estimate_from(self, rank: int, rows: Ints) -> float | None:
+        calls, rows = self._calls, _spread(rows, SAMPLED_CALLS)
         expected = self._expected_shift(rank)
-        same_host = calls.summaries[rank].host in self._host_offsets
         guessing = bool((calls.group[rows] == UNKNOWN).any())
         subgroups = guessing and len(set(self._groups.choices(rank))) > 1
         if subgroups and calls.on_host[rows].all():
@@ -106,14 +116,38 @@ class Clocks:
         if not fits:
             return None
         best = max(fits, key=lambda fit: (round(fit.score, 6), -abs(fit.shift - expected)))
-        as_expected = self._fit(rows, best.partner, expected)
-        if same_host and subgroups and self._concurrent(rank, best.partner, expected):
-            return expected
-        # Only synchronous calls end together; others can show that a clock is wrong, no more.
-        trusted = same_host or not calls.synchronous[rows].any()
-        if trusted and as_expected.met >= 0.95 * best.met:
-            return expected
-        return self._refine(rows, best)
+        stands = self._expectation_stands(rank, rows, best, subgroups)
+        return expected if stands else self._refine(rows, best)
+
+    def _expectation_stands(self, rank: int, rows: Ints, best: Fit, subgroups: bool) -> bool:
+        """Whether to believe the host's clock over the best fit, which may be chance."""
+        calls, expected = self._calls, self._expected_shift(rank)
+        mine, theirs = calls.summaries[rank], calls.summaries[best.partner]
+        same_host, meeting = mine.host in self._host_offsets, calls.synchronous[rows[0]]
+        if same_host and (subgroups or not meeting):
+            # These calls need not overlap, so only a good fit far away refutes a shared clock.
+            far = abs(best.shift - expected) > max(mine.duration, theirs.duration, FAR_US)
+            return not far or best.met < len(rows) / 2
+        if not same_host and (meeting or self._is_telling(rows, best)):
+            return False
+        if not meeting and (gap := self._step_gap(rank, best.partner)) is not None:
+            # A receiver that is always late looks like a clock that is ahead, but its steps don't.
+            steps_off = abs(gap + self.shifts[best.partner] - expected)
+            if steps_off < 0.1 * abs(best.shift - expected):
+                return True
+        return self._fit(rows, best.partner, expected).met >= 0.95 * best.met
+
+    def _is_telling(self, rows: Ints, fit: Fit) -> bool:
+        """Whether calls end together although sometimes one side waited and sometimes the other.
+
+        If one side is always the shorter, it may just as well be leaving early.
+        """
+        calls = self._calls
+        mine, theirs = self._nearest(rows, fit.partner, fit.shift)
+        gaps = calls.end_gap(mine, theirs, fit.shift - self.shifts[fit.partner])
+        longer = (calls.duration[mine] - calls.duration[theirs])[gaps <= calls.tolerance[mine]]
+        margin = calls.tolerance[rows].max()
+        return len(longer) > len(mine) / 2 and longer.min() < -margin and longer.max() > margin
 
     def _partners(self, rank: int, guessing: bool) -> list[int]:
         partners = [self._anchors[each] for each in self._circles[rank] if each in self._anchors]
@@ -121,24 +155,23 @@ class Clocks:
             partners += [rank - stride for stride in (1, 2, 4, 8) if rank - stride in self.shifts]
         return [each for each in dict.fromkeys(partners) if len(self._rows[each])][:8]
 
-    def _concurrent(self, rank: int, partner: int, shift: float) -> bool:
-        summaries = self._calls.summaries
-        return (
-            -summaries[rank].duration < shift - self.shifts[partner] < summaries[partner].duration
-        )
+    def _step_gap(self, rank: int, partner: int) -> float | None:
+        """The shift toward the partner's own times that would make their steps start together."""
+        starts = {step.number: step.start for step in self._calls.summaries[partner].steps}
+        steps = self._calls.summaries[rank].steps
+        gaps = [starts[step.number] - step.start for step in steps if step.number in starts]
+        return median(gaps) if gaps else None
 
     def _proposals(self, rows: Ints, partner: int) -> list[float]:
         """The shifts at which the most calls of one kind and step would end together."""
         calls, others = self._calls, self._rows[partner]
-        mine, theirs = calls.summaries[int(calls.rank[rows[0]])], calls.summaries[partner]
-        starts = {step.number: step.start for step in theirs.steps}
-        gaps = [starts[step.number] - step.start for step in mine.steps if step.number in starts]
-        rough = median(gaps) if gaps else median(calls.end[others]) - median(calls.end[rows])
+        gap = self._step_gap(int(calls.rank[rows[0]]), partner)
+        rough = median(calls.end[others]) - median(calls.end[rows]) if gap is None else gap
         shared = set(self._key[others].tolist())
-        rows = rows[[key in shared for key in self._key[rows].tolist()]]
+        rows = rows[[key in shared for key in self._sought[rows].tolist()]]
         rows = _spread(rows, PROPOSING_CALLS)
-        near, alike = calls.neighbours(rows, others, self._key, PROPOSAL_REACH, rough)
-        if gaps:
+        near, alike = calls.neighbours(rows, others, self._key, PROPOSAL_REACH, rough, self._sought)
+        if gap is not None:
             own, other = calls.step[rows, None], calls.step[near]
             alike &= (own == other) | (own < 0) | (other < 0) | (calls.sequence[near] >= 0)
         shifts = (calls.end[near] - calls.end[rows, None])[alike]
@@ -151,24 +184,27 @@ class Clocks:
     def _nearest(self, rows: Ints, partner: int, shift: float) -> tuple[Ints, Ints]:
         """The calls that meet one of the partner's under this shift, and the ones they meet."""
         calls, shift = self._calls, shift - self.shifts[partner]
-        near, alike = calls.neighbours(rows, self._rows[partner], self._key, 1, shift)
+        near, alike = calls.neighbours(rows, self._rows[partner], self._key, 1, shift, self._sought)
         alike &= calls.meet(rows[:, None], near, shift)
         choice = np.where(alike, calls.end_gap(rows[:, None], near, shift), np.inf).argmin(axis=1)
         met = alike.any(axis=1)
-        return rows[met], near[met, choice[met]]
+        mine, theirs = rows[met], near[met, choice[met]]
+        once = least_by(theirs, calls.end_gap(mine, theirs, shift))
+        return mine[once], theirs[once]
 
     def _fit(self, rows: Ints, partner: int, shift: float) -> Fit:
         mine, theirs = self._nearest(rows, partner, shift)
         closeness = self._calls.closeness(mine, theirs, shift - self.shifts[partner])
         score = float((self._weight[mine] * (0.2 + 0.8 * closeness)).sum())
-        return Fit(score, len(set(theirs.tolist())), shift, partner)
+        return Fit(score, len(theirs), shift, partner)
 
     def _refine(self, rows: Ints, fit: Fit) -> float:
         calls = self._calls
         mine, theirs = self._nearest(rows, fit.partner, fit.shift)
         shifts = calls.end[theirs] - calls.end[mine] + self.shifts[fit.partner]
         shorter = np.minimum(calls.duration[mine], calls.duration[theirs])
-        close = np.abs(shifts - fit.shift) <= calls.tolerance[mine] + 0.5 * shorter
+        slack = calls.tolerance[mine] + np.where(calls.on_host[mine], 0.5 * shorter, 0)
+        close = np.abs(shifts - fit.shift) <= slack
         if not close.any():
             return fit.shift
         refined = median(shifts[close & (self._weight[mine] == self._weight[mine][close].max())])

@@ -45,6 +45,24 @@ class Groups:
         groups = self._calls.groups
         return [each for each in self.declared[rank] if len(groups[each].ranks) > 1]
 
+    def distinct(self, among: Flags) -> Ints:
+        """Each call's group, with groups of equal members as one where a name was guessed."""
+        calls = self._calls
+        first = np.array([self._by_ranks.get(g.ranks, at) for at, g in enumerate(calls.groups)])
+        guessed = np.zeros((len(first), 2), dtype=np.bool_)
+        circle, place = first[calls.group], calls.on_host.astype(np.int64)
+        unnamed = among & ~calls.paired & ~calls.named
+        guessed[circle[unnamed], place[unnamed]] = True
+        return np.where(guessed[circle, place], circle, calls.group)
+
+    def complete_sizes(self) -> None:
+        """A gather's size is its input times the ranks of its group, which is known by now."""
+        calls = self._calls
+        members = np.array([group.size or 0 for group in calls.groups])[calls.group]
+        gathers = calls.is_any({"all_gather", "gather"}) & (calls.input_size >= 0)
+        rows = gathers & (calls.size == UNKNOWN) & (members > 0)
+        calls.size[rows] = calls.input_size[rows] * members[rows]
+
     def _declare(self, name: str, ranks: tuple[int, ...], description: str | None) -> int:
         known, groups = self._by_name[name], self._calls.groups
         if ranks not in known:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..arrays import least_by, split_by
 from ..intervals import Ints
-from .calls import Calls
+from .calls import UNKNOWN, Calls
 
 REACH = 8  # How many later-ending leftovers are looked at.
 
@@ -37,6 +37,8 @@ def join_leftovers(calls: Calls, leader: Ints) -> None:
             parts[one] = np.append(parts[one], parts[other])
             merged_into[other] = one
             leader[parts[one]], calls.group[parts[one]] = leader[parts[one][0]], group
+            if calls.paired[parts[one]].all():
+                calls.peer[parts[one]] = calls.rank[parts[one][::-1]]
 
 
 def _root(merged_into: list[int], part: int) -> int:
@@ -64,7 +66,7 @@ def _common_group(calls: Calls, first: Ints, second: Ints) -> int | None:
             return None
     elif len(operations) > 1 or _differ(calls.shared_size[rows]) or _differ(calls.sequence[rows]):
         return None
-    named = {int(calls.group[row]) for row in rows if calls.records[row].group is not None}
+    named = set(calls.group[rows[calls.named[rows]]].tolist())
     if len(named) > 1:
         return None
     options = sorted(named or set(calls.group[rows].tolist()))
@@ -80,6 +82,8 @@ def _answer_each_other(calls: Calls, rows: Ints) -> bool:
     if len(rows) > 2 or calls.sends[rows].all() or calls.receives[rows].all():
         return False
     directed = calls.sends[rows] | calls.receives[rows]
-    peers = calls.peer[rows]
-    addressed = ((peers < 0) | (peers == calls.rank[rows[::-1]])).all()
-    return bool(addressed) and not (directed.all() and _differ(calls.size[rows]))
+    for row, other in (rows, rows[::-1]):
+        peers = {part.peer for part in calls.records[row].transfers} | {int(calls.peer[row])}
+        if peers - {None, UNKNOWN} and calls.rank[other] not in peers:
+            return False
+    return not (directed.all() and _differ(calls.size[rows]))

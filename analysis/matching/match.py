@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from ..arrays import labels, least_by, split_by
 from ..intervals import Ints
 from ..summary import RankSummary
@@ -16,6 +14,7 @@ from .clocks import Clocks
 from .groups import Groups, drop_false_sequences, resolve_peers
 from .inference import infer_groups
 from .leftovers import join_leftovers
+from .messages import match_messages
 
 
 @dataclass
@@ -36,6 +35,7 @@ def match(summaries: Sequence[RankSummary]) -> Matching:
     shifts = {rank: shift - earliest for rank, shift in clocks.shifts.items()}
     calls.move(shifts)
     infer_groups(calls, groups)
+    groups.complete_sizes()
 
     leader = calls.all.copy()
     # The duration of a call that the trace's end cut short says nothing.
@@ -44,17 +44,11 @@ def match(summaries: Sequence[RankSummary]) -> Matching:
     leader[numbered] = numbered[least_by(numbers, calls.start[numbered])][numbers]
 
     unnumbered = calls.finished & (calls.sequence == UNKNOWN)
-    kind = (calls.group, calls.operation, calls.shared_size, calls.on_host)
+    kind = (groups.distinct(unnumbered), calls.operation, calls.shared_size, calls.on_host)
     for rows in split_by(calls.all[unnumbered & ~calls.paired], *kind):
         align = align_by_order if calls.rooted[rows[0]] else align_by_time
         align(calls, split_by(rows, calls.rank), leader)
 
-    directed = unnumbered & (calls.sends | calls.receives) & (calls.peer >= 0)
-    source = np.where(calls.sends, calls.rank, calls.peer)
-    target = np.where(calls.sends, calls.peer, calls.rank)
-    size = calls.size if (calls.size[directed] >= 0).all() else np.zeros_like(calls.size)
-    for rows in split_by(calls.all[directed], source, target, size, calls.on_host):
-        align_by_order(calls, split_by(rows, calls.rank), leader)
-
+    match_messages(calls, leader)
     join_leftovers(calls, leader)
     return Matching(calls, labels(leader), shifts, clocks.offsets)

@@ -29,16 +29,16 @@ def find_traces(paths: PathLike | Iterable[PathLike]) -> list[str]:
 
     A file that seems to be a damaged trace is listed too, so that reading it reports the damage.
     """
-    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    given = [os.fspath(p) for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     if not given:
         raise InputError("no trace file or folder was given")
     found: dict[str, str] = {}
-    for path in map(os.fspath, given):
+    for path in given:
         files = _list_url(path) if is_url(path) else _list_local(path)
         for file in [path] if files is None else _traces_among(files):
             found.setdefault(file if is_url(file) else os.path.realpath(file), file)
     if not found:
-        raise InputError(f"{', '.join(map(os.fspath, given))}: no profiler traces found")
+        raise InputError(f"{', '.join(given)}: no profiler traces found")
     return sorted(found.values(), key=_natural_order)
 
 

@@ -60,7 +60,7 @@ def gloo_collectives(events: Events, job: Job, micros: ToMicroseconds) -> list[C
     marks, lanes = events.marks, list(map(str, events.threads))
     call_facts = cache(lambda mark: _call_facts(marks[mark]))
     work_facts = cache(lambda i: (operation_in(marks[i].name), marks[i].arguments.elements()))
-    calls = [_Call(*row, *call_facts(row[0])) for row in _columns(rows, micros)]
+    calls = [_Call(i, start, end, *call_facts(i)) for i, start, end in _columns(rows, micros)]
     works = [
         _Work(*row, lanes[thread], *work_facts(row[0]), *job.recorded.get(key, (None, None)))
         for row, thread, key in zip(
@@ -104,7 +104,7 @@ def _call_facts(mark: Mark) -> tuple[str, int | None, bool, bool]:
         elements = elements if mark.name == _LIST_REDUCE_SCATTER else arguments.elements(1)
     has_parts = False
     if operation == "reduce_scatter":  # One all_reduce for each tensor.
-        inputs = [*arguments.shapes(), [], []][1]
+        inputs: object = [*arguments.shapes(), [], []][1]
         several = "coalesced" in mark.name and (not isinstance(inputs, list) or len(inputs) != 1)
         operation, has_parts = "all_reduce", several or mark.name == _LIST_REDUCE_SCATTER
         elements = None if several else elements
@@ -134,7 +134,8 @@ def _infer_groups(works: list[_Work], job: Job, described: _Describer) -> None:
 
 def _pair(calls: list[_Call], works: list[_Work]) -> None:
     # Sizes tell the calls of an operation apart only if both sides always have them.
-    unsized = {item.operation for item in (*calls, *works) if item.elements is None}
+    unsized = {call.operation for call in calls if call.elements is None}
+    unsized |= {work.operation for work in works if work.elements is None}
     queues: dict[object, tuple[list[_Call], list[_Work]]] = defaultdict(lambda: ([], []))
     for call in calls:
         queues[call.operation, call.operation in unsized or (call.elements,)][0].append(call)

@@ -8,21 +8,23 @@ from contextlib import closing
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
+
 from ..errors import InputError
-from ..intervals import Floats, join, subtract, union
+from ..intervals import Floats
 from ..summary import Collective, Intervals, RankSummary, Span, Step, no_intervals
 from .events import BAD_TIMES, Events, decode_events
 from .gloo import gloo_collectives
+from .host import after_closure, operator_time, phase_times, read_steps
 from .job import Job
-from .kernels import ToMicroseconds, kernel_collectives, lacks_launches
-from .names import PHASES, STEP_NAME, Role, skim_verdict
+from .kernels import kernel_collectives, lacks_launches
+from .names import Role, skim_verdict
 from .skim import Skimmer
 from .source import CUT_OFF
 from .stream import LOST_EVENTS, TraceStream
 
 _KEPT_ONE_BY_ONE = (Role.STEP, Role.COLLECTIVE_KERNEL, Role.CALL, Role.NCCL, Role.GLOO)
-_INLINE = ("gloo:send", "gloo:recv")  # These run on the calling thread.
-_SPAN_KINDS: dict[Role, Literal["compute", "memory"]] = {
+_SPAN_KINDS: dict[Role, Literal["host", "compute", "memory"]] = {
     Role.KERNEL: "compute",
     Role.MEMORY: "memory",
 }
@@ -60,15 +62,10 @@ def _summarize(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
     job = Job(keys, path)
     source, compute = _compute(events)
     memory = events.stretches[Role.MEMORY].merged()
-    phases = _phases(events)
-    spans = [
-        (_SPAN_KINDS.get(role, "host"), *event)
-        for role, longest in events.longest.items()
-        if role is not Role.OPERATOR or source != "kernels"
-        for event in longest.events()
-    ]
+    phases = phase_times(events)
+    spans = _spans(events, with_operators=source != "kernels")
 
-    edges = [time for _, _, *times in spans for time in times]
+    edges = [span.start for span in spans[:1]] + [span.end for span in spans]
     for intervals in (compute, memory, *phases.values()):
         edges += intervals.ravel()[[0, -1]].tolist() if len(intervals) else []
     for rows in map(events.rows, _KEPT_ONE_BY_ONE):
@@ -79,18 +76,17 @@ def _summarize(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
     def micros(times: Floats) -> Floats:
         return (times - origin) / 1000
 
-    steps, leftover = _steps(events, micros)
+    steps, leftover = read_steps(events, micros)
     collectives = kernel_collectives(events, job, micros) + gloo_collectives(events, job, micros)
     unrecognised = _unrecognised(events, job, collectives)
     collectives = _in_issue_order(collectives, steps, leftover)
-    base = keys.get("baseTimeNanoseconds")
     return RankSummary(
         path=path,
         rank=job.rank,
         world_size=job.world_size,
         host=job.host,
         backend=job.backend,
-        origin_ns=file_origin_ns + (int(base) if _is_epoch_time(base, file_origin_ns) else 0),
+        origin_ns=file_origin_ns + _base_time(keys, file_origin_ns),
         file_origin_us=file_origin_ns / 1000,
         duration=(max(edges, default=origin) - origin) / 1000,
         groups=job.groups,
@@ -103,17 +99,19 @@ def _summarize(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
         memory=micros(memory),
         phases={name: micros(intervals) for name, intervals in phases.items()},
         spans=[
-            Span(kind, name, (start - origin) / 1000, (end - origin) / 1000)
-            for kind, name, start, end in sorted(spans, key=lambda s: (s[2], -s[3], s[1], s[0]))
+            Span(span.kind, span.name, (span.start - origin) / 1000, (span.end - origin) / 1000)
+            for span in spans
         ],
         metadata=job.metadata,
         warnings=_warnings(events.notes),
     )
 
 
-def _is_epoch_time(base: Any, origin: int) -> bool:
-    """Whether `base` is to be added: a few versions wrote it beside absolute times."""
-    return type(base) in (int, float) and 0 < base < 4e18 and abs(origin) < 1e18
+def _base_time(keys: dict[str, Any], origin_ns: int) -> int:
+    """What the file's times count from. Beside absolute times, a base is not added twice."""
+    base = keys.get("baseTimeNanoseconds")
+    usable = isinstance(base, int | float) and 0 < base < 4e18 and abs(origin_ns) < 1e18
+    return int(base or 0) if usable else 0
 
 
 def _compute(events: Events) -> tuple[Literal["kernels", "operators"] | None, Intervals]:
@@ -122,36 +120,22 @@ def _compute(events: Events) -> tuple[Literal["kernels", "operators"] | None, In
     # With NCCL the operators only queue work for a GPU, of which this trace shows nothing.
     if not events.operators or len(events.rows(Role.NCCL)):
         return None, no_intervals()
-    calls, gloo = events.rows(Role.CALL), events.rows(Role.GLOO)
-    on_workers = [not events.marks[mark].name.startswith(_INLINE) for mark in gloo["mark"].tolist()]
-    workers = set(gloo["thread"][on_workers].tolist()) - set(calls["thread"].tolist())
-    busy = [own.merged() for thread, own in events.operators.items() if thread not in workers]
-    waits = join(union(calls["start"], calls["end"]), events.stretches[Role.BLOCKED].merged())
-    return "operators", subtract(join(no_intervals(), *busy), waits)
+    return "operators", operator_time(events)
 
 
-def _phases(events: Events) -> dict[str, Intervals]:
-    phases, taken = {}, no_intervals()
-    for role, name in PHASES.items():
-        if len(own := subtract(events.stretches[role].merged(), taken)):
-            phases[name] = own
-            taken = join(taken, own)
-    return phases
-
-
-def _steps(events: Events, micros: ToMicroseconds) -> tuple[list[Step], float]:
-    """The steps, and the start of what our profiler recorded after the last of them."""
-    rows = events.rows(Role.STEP)
-    steps: dict[int, Step] = {}
-    leftover = float("inf")
-    times = (micros(rows[column]).tolist() for column in ("start", "end"))
-    for mark, start, end in zip(rows["mark"].tolist(), *times, strict=True):
-        if match := STEP_NAME.match(events.marks[mark].name):
-            step = steps.setdefault(int(match[1]), Step(int(match[1]), start, end))
-            step.end = max(step.end, end)
-        else:
-            leftover = start
-    return list(steps.values()), leftover
+def _spans(events: Events, *, with_operators: bool) -> list[Span]:
+    """In the events' nanoseconds."""
+    spans = []
+    for role, longest in events.longest.items():
+        if role is Role.OPERATOR and not with_operators:
+            continue
+        own = [Span(_SPAN_KINDS.get(role, "host"), *event) for event in longest.events()]
+        if role is Role.OPTIMIZER and own:
+            starts = after_closure(events, *np.array([(span.start, span.end) for span in own]).T)
+            for span, start in zip(own, starts.tolist(), strict=True):
+                span.start = start
+        spans += own
+    return sorted(spans, key=lambda span: (span.start, -span.end, span.name, span.kind))
 
 
 def _in_issue_order(

@@ -80,7 +80,7 @@ class Skimmer:
         words = openings.view("<u8").reshape(len(openings), openings.itemsize // 8)
         hashes = (words ^ (words >> np.uint64(29))) @ _MULTIPLIERS[: words.shape[1]]
         slots = (hashes >> np.uint64(64 - _SLOT_BITS)).astype(np.intp)
-        verdicts = self._verdicts[slots]
+        verdicts: NDArray[np.uint8] = self._verdicts[slots]
         if len(new := (self._hashes[slots] != hashes).nonzero()[0]):
             judged: dict[int, Verdict] = {}
             new_hashes = hashes[new].tolist()

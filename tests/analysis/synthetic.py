@@ -15,6 +15,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from stepwatch.analysis.analyze import analyze
+
 # nccl: groups and sequence numbers. nccl-2024: groups only. nccl-2022: neither, nor a list of
 # groups. gloo: a list of groups, and two worker threads for each.
 STYLES = ("nccl", "nccl-2024", "nccl-2022", "gloo")
@@ -51,12 +53,15 @@ class Call(NamedTuple):
 
 
 class Job:
-    """Ranks that work, and meet in blocking collectives. `noise` is a share of each work's time."""
+    """Ranks that work, and meet in blocking collectives.
 
-    def __init__(self, world_size, style="nccl", seed=0, noise=0.0, first_step=5):
+    `noise` is a share of each work's time. The ranks of a collective end up to `jitter` µs apart.
+    """
+
+    def __init__(self, world_size, style="nccl", seed=0, noise=0.0, jitter=0.0, first_step=5):
         assert style in STYLES
         self.world_size, self.style, self.noise = world_size, style, noise
-        self.random = random.Random(seed)
+        self.random, self.jitter = random.Random(seed), jitter
         self.world = tuple(range(world_size))
         self.groups = {self.world: 0}  # In order of creation.
         self.now = [1000.0] * world_size
@@ -110,6 +115,8 @@ class Job:
             self.transfer_us[rank] += stop - start - wait
 
     def _add(self, rank, call):
+        if self.jitter:
+            call = call._replace(end=call.end + self.random.uniform(0, self.jitter))
         self.calls[rank].append(call)
         self.now[rank] = call.end
 
@@ -220,6 +227,12 @@ def _kernel(name, start, end, stream, correlation, args):
     link = {"correlation": correlation}
     yield _event("cuda_runtime", "cudaLaunchKernel", start - 6, start - 3, args=link)
     yield _event("kernel", name, start, end, stream, {**link, "stream": stream, **args}, process=0)
+
+
+def window_of(job, folder, **options):
+    """Write the job's traces, and analyse them."""
+    (window,) = analyze(job.write(folder, **options)).windows
+    return window
 
 
 def data_parallel(world_size=4, steps=3, delays=None, buckets=3, **options):

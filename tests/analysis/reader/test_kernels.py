@@ -66,10 +66,13 @@ def test_stated_metadata_is_used(on_kernel, name, sizes, operation, whole):
     ("arguments", "members"),
     [
         ({"Process_Group_Ranks": "[1, 5]"}, (1, 5)),
-        ({"Process_Group_Ranks": "[1, ..., 5]", "Global_rank_start": 1, "Global_rank_stride": 4}, (1, 5)),
+        (
+            {"Process_Group_Ranks": "[1, ..., 5]", "Global_rank_start": 1, "Global_rank_stride": 4},
+            (1, 5),
+        ),
         ({"Process_Group_Ranks": "[1, ..., 5]"}, None),
     ],
-)  # fmt: skip
+)
 def test_a_group_is_learned_from_its_kernels(arguments, members):
     events = launched(GENERIC, 10, 20, 5, **stated("allreduce", 1, 1, **arguments))
     assert read(events, job(world_size=8)).groups.get("5") == members
@@ -91,8 +94,12 @@ def test_a_barrier_is_not_its_all_reduce():
 
 @pytest.mark.parametrize(
     ("name", "arguments", "operation"),
-    [("nccl:send 0->1", {}, "send"), ("nccl:recv 0<-1", {}, "recv"), ("nccl:x", {"Src_Rank": 3}, "recv")],
-)  # fmt: skip
+    [
+        ("nccl:send 0->1", {}, "send"),
+        ("nccl:recv 0<-1", {}, "recv"),
+        ("nccl:x", {"Src_Rank": 3}, "recv"),
+    ],
+)
 def test_a_peer_is_a_global_rank(name, arguments, operation):
     kernel = launched(GENERIC, 10, 20, 5, **stated(operation, 4, 4, Seq=2, **arguments))
     found = only([annotation(name, 5, 10), *kernel])
@@ -138,7 +145,11 @@ def test_a_kernel_that_runs_late_belongs_to_the_step_that_launched_it():
         ("ncclDevKernel_ReduceScatter_Sum_bf16_RING_LL(ncclDevComm*)", "nccl", "reduce_scatter"),
         ("void rccl_main_kernel<1, false>(ncclDevComm*)", "nccl", "unknown"),
         ("ncclSymkDevKernel_AllGather_LLMC(ncclSymkDevArgs)", "nccl", "all_gather"),
-        ("void (anonymous namespace)::multimem_all_reduce_kernel<float>(int)", "symm_mem", "all_reduce"),
+        (
+            "void (anonymous namespace)::multimem_all_reduce_kernel<float>(int)",
+            "symm_mem",
+            "all_reduce",
+        ),
         ("void two_shot_all_reduce_kernel_inplace<c10::BFloat16, 16>()", "symm_mem", "all_reduce"),
         ("c10d::symmetric_memory::barrier_kernel(unsigned int**)", "symm_mem", "barrier"),
         ("c10d::nvshmem_extension::allToAllV(void*)", "symm_mem", "all_to_all"),
@@ -146,7 +157,7 @@ def test_a_kernel_that_runs_late_belongs_to_the_step_that_launched_it():
         ("void deep_ep::internode_ll::combine<false>(void*)", "expert_parallel", "combine"),
         ("void vllm::cross_device_reduce_2stage<half, 8>(int)", "custom", "all_reduce"),
     ],
-)  # fmt: skip
+)
 def test_communication_kernels_are_recognised(either_size, name, backend, operation):
     summary = read([*launched(name, 5, 10, 30, stream=33), *training()])
     found = summary.collectives[0]

@@ -1,5 +1,6 @@
 import gzip
 import tracemalloc
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from stepwatch.analysis.errors import InputError
 from stepwatch.analysis.reader import source
 from stepwatch.analysis.summary import summarize
-from tests.analysis.reader.traces import kineto_text, read_bytes, training
+from tests.analysis.reader.traces import kineto_text, launched, read_bytes, training
 
 CLEAN = kineto_text(training())
 OPENING = CLEAN[: CLEAN.index(b"my block")]
@@ -55,12 +56,13 @@ def test_nesting_within_the_limit_is_read_even_in_a_damaged_event():
 
 
 def test_memory_is_a_fraction_of_the_file(as_large):
-    as_large(30_000)
-    Path("long.json").write_bytes(text := kineto_text(training(500)))
+    as_large(50_000)
+    kernels = [launched("gemm" * 100, 4000 + n, 4000 + 2 * n, 1, stream=7) for n in range(5000)]
+    Path("long.json").write_bytes(text := kineto_text([*training(), *chain(*kernels)]))
     read_bytes(CLEAN)  # Imports are not the file's cost.
     tracemalloc.start()
     try:
-        assert len(summarize("long.json").collectives) == 500
+        assert len(summarize("long.json").compute) == 5003
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

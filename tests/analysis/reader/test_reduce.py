@@ -63,14 +63,20 @@ def test_what_our_profiler_recorded_after_the_last_step_is_left_out():
 @pytest.mark.parametrize(
     ("stretches", "expected"),
     [
-        ([[0, 100]], Activity("data", 0.99, "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__")),
+        (
+            [[0, 100]],
+            Activity("data", 0.99, "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"),
+        ),
         ([[1110, 1260], [120, 250]], Activity("forward", 1, "my block")),
-        ([[280, 380]], Activity("backward", 0.8, "autograd::engine::evaluate_function: MmBackward0")),
+        (
+            [[280, 380]],
+            Activity("backward", 0.8, "autograd::engine::evaluate_function: MmBackward0"),
+        ),
         ([[800, 900]], Activity("optimizer", 1, "Optimizer.step#SGD.step")),
         ([[610, 790]], Activity("other", 1, None)),
         ([], Activity("other", 0, None)),
     ],
-)  # fmt: skip
+)
 def test_what_the_host_was_doing(stretches, expected):
     assert read(training()).activity(np.array(stretches)) == expected
 
@@ -79,10 +85,14 @@ def test_an_optimizer_step_that_wraps_the_whole_step_counts_only_for_its_own_tim
     events = [
         annotation("Optimizer.step#Adam.step", 0, 100),
         annotation("DistributedDataParallel.forward", 10, 30),
-        operator("autograd::engine::evaluate_function: MmBackward0", 40, 40),
+        operator("autograd::engine::evaluate_function: MmBackward0", 40, 20),
+        annotation("gloo:all_reduce", 55, 35, thread=201),
     ]
-    phases = {name: length(times) for name, times in read(events).phases.items()}
-    assert phases == {"forward": 30, "backward": 40, "optimizer": 30}
+    summary = read(events)
+    phases = {name: length(times) for name, times in summary.phases.items()}
+    assert phases == {"forward": 30, "backward": 20, "optimizer": 10}
+    assert summary.spans[-1].name == "Optimizer.step#Adam.step"
+    assert summary.spans[-1].end - summary.spans[-1].start == 10
 
 
 @pytest.mark.parametrize(
@@ -106,7 +116,8 @@ def test_a_single_process_really_has_no_communication():
 
 def test_reading_imports_neither_torch_nor_fsspec(tmp_path):
     read(training())
-    code = "import sys, stepwatch.analysis.summary as s; s.summarize('trace.json'); print(*sys.modules)"
+    code = "from stepwatch.analysis.summary import *; summarize('trace.json')\n"
+    code += "import sys; print(*sys.modules)"
     modules = run_python(["-c", code], cwd=tmp_path).output.split()
     assert "msgspec" in modules and not {"torch", "fsspec", "rich"} & set(modules)
 
