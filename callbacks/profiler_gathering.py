@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ..analysis.words import duration, rank_list
@@ -21,6 +20,7 @@ _IDLE_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 _FAILED_GATHER_SECONDS = 10.0  # The others may be stuck in a collective until this rank exits.
 _RECEIPT_SECONDS = 20.0
+_MOST_OPEN = 256
 
 
 class _Open(NamedTuple):
@@ -32,12 +32,9 @@ class _Open(NamedTuple):
 class Gathering:
     """The Courier of rank 0. A window's wait starts when rank 0's own summary is ready."""
 
-    def __init__(
-        self, run: Run, name: str, settings: Settings, clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, run: Run, name: str, settings: Settings) -> None:
         self._run = run
         self._name = name
-        self._clock = clock
         self._gather_seconds = settings.gather_seconds
         self._analysis = RunAnalysis(run.folder, settings.export_types)
         self._receiver: Receiver | None = None
@@ -51,7 +48,7 @@ class Gathering:
         self._ticker.start()
 
     def deliver(self, delivery: Delivery, on_analysed: OnAnalysed) -> None:
-        self._open.append(_Open(delivery, on_analysed, self._clock()))
+        self._open.append(_Open(delivery, on_analysed, time.monotonic()))
         self._ticker.wake()
 
     def collect_receipts(self, wait: bool) -> None:
@@ -59,12 +56,12 @@ class Gathering:
 
     def end_by(self, deadline: float, failed: bool) -> None:
         self._deadline = deadline
-        self._gather_deadline = (self._clock() + deadline) / 2  # The rest is for the analysis.
+        self._gather_deadline = (time.monotonic() + deadline) / 2  # The rest is for the analysis.
         if failed:
             self._gather_seconds = min(self._gather_seconds, _FAILED_GATHER_SECONDS)
 
     def close(self) -> list[str]:
-        if not self._ticker.stop(max(self._deadline - self._clock(), 0.0)) and self._open:
+        if not self._ticker.stop(max(self._deadline - time.monotonic(), 0.0)) and self._open:
             self._open.clear()
             warn(
                 "finish_seconds is over before the analysis; "
@@ -78,12 +75,17 @@ class Gathering:
             own, on_analysed, since = self._open[0]
             self._receive()
             deliveries = [own, *self._arrived[own.window.start]]
-            overdue = self._clock() >= min(since + self._gather_seconds, self._gather_deadline)
-            if len(deliveries) < self._run.world_size and self._can_receive and not overdue:
+            overdue = time.monotonic() >= min(since + self._gather_seconds, self._gather_deadline)
+            if len(self._open) > _MOST_OPEN:
+                warn_once("windows come too fast to analyse them all; use a longer wait")
+                summaries = []
+            elif len(deliveries) < self._run.world_size and self._can_receive and not overdue:
                 time.sleep(_POLL_SECONDS)
                 continue
-            self._name_the_missing(deliveries, self._clock() - since)
-            self._conclude(deliveries, on_analysed)
+            else:
+                self._name_the_missing(deliveries, time.monotonic() - since)
+                summaries = [each.summary for each in deliveries if each.summary]
+            self._conclude(deliveries, summaries, on_analysed)
             if self._open:
                 self._open.popleft()
         if self._receiver:
@@ -124,10 +126,11 @@ class Gathering:
                 ranks = rank_list(each.rank for each in deliveries if each.problem == problem)
                 warn_once(f"no trace of {window} from {ranks}: {problem}", key=(ranks, problem))
 
-    def _conclude(self, deliveries: list[Delivery], on_analysed: OnAnalysed) -> None:
+    def _conclude(
+        self, deliveries: list[Delivery], summaries: list[bytes], on_analysed: OnAnalysed
+    ) -> None:
         self._concluded = deliveries[0].window.start
         del self._arrived[self._concluded]
-        summaries = [each.summary for each in deliveries if each.summary]
         stored = False
         with shielded("analysing a profile window"):
             if summaries:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from ..runtime.background import Ticker
 from ..runtime.guard import shielded
 from ..runtime.log import info
-from ..runtime.profiling.agenda import Agenda
+from ..runtime.profiling.agenda import Agenda, Offer
 from ..runtime.profiling.exchange import Courier
 from ..runtime.profiling.last_resort import LastResort
 from ..runtime.profiling.listener import Listener
@@ -24,6 +24,7 @@ from ..runtime.signals import Signals
 from .closing import close_run
 
 _FAILED_FINISH_SECONDS = 60.0
+_STORE_SECONDS = 20.0  # Reached only if the store's host is frozen.
 
 # The folders of each run's profilers. Every rank has the same profilers in the same order.
 _folders: weakref.WeakKeyDictionary[Signals, list[str]] = weakref.WeakKeyDictionary()
@@ -64,7 +65,7 @@ class ProfilerRun:
         self._ticker = Ticker(
             "triggers", self._listener.poll_seconds, self._tick, finish=self._listener.close
         )
-        self.agenda.hurry = self._ticker.wake
+        self.agenda.await_decision = self._await_decision
         if settings.on_slowdown:
             run.signals.on_slowdown.append(self._listener.on_slowdown)
         if inbox and run.folder.is_local:  # A trigger works from the first step on.
@@ -79,6 +80,12 @@ class ProfilerRun:
             return
         with self._ending:
             self._finish(failed)
+
+    def _await_decision(self, offer: Offer) -> None:
+        """Rare: training has reached proposed steps before this rank has heard the result."""
+        with self._run.signals.busy("profiler start"):
+            self._ticker.wake()
+            offer.decided.wait(_STORE_SECONDS)
 
     def _tick(self) -> None:
         if self._still_running() and not self._last_resort.thread_has_ended:
@@ -100,7 +107,7 @@ class ProfilerRun:
         seconds = min(seconds, _FAILED_FINISH_SECONDS if failed else threading.TIMEOUT_MAX)
         deadline = time.monotonic() + seconds
         with self._run.signals.busy("profiler analysis"):
-            self._ticker.stop()
+            self._ticker.stop(min(_STORE_SECONDS, seconds / 2))
             if self._courier:
                 self._courier.end_by(deadline, failed)
             self._writer.close(deadline)

@@ -8,8 +8,6 @@ from collections.abc import Callable
 
 from .schedule import Schedule, Window
 
-_DECISION_SECONDS = 5.0
-
 
 class Offer:
     """An extra window that this rank can record if all the others can."""
@@ -30,7 +28,7 @@ class Agenda:
         self.schedule = schedule
         self.step = schedule.origin
         self.due = -math.inf
-        self.hurry: Callable[[], None] = lambda: None
+        self.await_decision: Callable[[Offer], None] = lambda offer: None
         self._scheduled = schedule.ending_after(self.step)
         self._offers: list[Offer] = []
         self._lock = threading.Lock()
@@ -51,8 +49,7 @@ class Agenda:
                 return window
             offer = self._offers.pop(0)
         if not offer.decided.is_set():
-            self.hurry()
-            offer.decided.wait(_DECISION_SECONDS)
+            self.await_decision(offer)
         return window if offer.agreed else None
 
     def rest(self) -> None:

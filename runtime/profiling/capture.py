@@ -15,7 +15,7 @@ from . import torch_state
 from .groups import GlooWatch
 
 _TAKEN_OVER = "another profiler ran during it"
-_QUICK_SECONDS = 1.0
+_QUICK_SECONDS = 5.0
 
 
 class NoTraceError(Exception):
@@ -60,6 +60,7 @@ class Capture:
         self.state = "recording"
         _recording.add(self)
         self._profiler.start_trace()
+        torch_state.claim(True)
         self.begin_step(step)
 
     def begin_step(self, step: int) -> None:
@@ -69,8 +70,8 @@ class Capture:
         self._marker = torch.profiler.record_function(f"ProfilerStep#{step}").__enter__()
 
     def end_step(self) -> None:
-        if not (torch_state.thread_is_recorded() and torch_state.is_claimed()):
-            self._check_still_ours()
+        if not torch_state.claim_is_ours():
+            raise NoTraceError(_TAKEN_OVER)
         self._close_marker()
         if self.step is not None:
             self.steps.append(self.step)
@@ -100,17 +101,19 @@ class Capture:
     def release(self) -> None:
         """Give the profiler up in whatever state it is, without a trace."""
         state = self.state
-        if state in ("new", "over"):
-            return
-        ours = self._is_still_ours()
-        self._close_marker()
-        self._end()
-        if ours and state == "warming":
-            self._profiler.start_trace()  # torch has no other way out of a warm-up.
-        if ours:
-            self._profiler.stop_trace()
-        elif not torch_state.thread_is_recorded():
-            torch_state.claim(False)
+        if state not in ("new", "over"):
+            ours = self._is_still_ours()
+            # One that came and went on another thread has left this thread recording.
+            left_on = torch_state.thread_is_recorded() and not torch_state.is_claimed()
+            self._close_marker()
+            self._end()
+            if ours and state == "warming":
+                self._profiler.start_trace()  # torch has no other way out of a warm-up.
+            if ours or left_on:
+                self._profiler.stop_trace()
+            elif torch_state.claim_is_ours():
+                torch_state.claim(False)
+        self._profiler.profiler = None  # The events are in a cycle, and can take gigabytes.
 
     def _check_still_ours(self) -> None:
         if not self._is_still_ours():
@@ -118,7 +121,7 @@ class Capture:
 
     def _is_still_ours(self) -> bool:
         return (
-            torch_state.is_claimed()
+            torch_state.claim_is_ours()
             and torch_state.thread_is_recorded() == (self.state != "warming")
             and not torch_state.another_is_unfinished(self._profiler, or_waiting=False)
         )

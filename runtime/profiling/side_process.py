@@ -100,6 +100,7 @@ def serve() -> None:
     """The side process's whole life. It ends when the job does, as its input closes."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    reply: tuple[str | None, object]
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
             function, args, kwargs = pickle.load(sys.stdin.buffer)

@@ -11,12 +11,14 @@ from typing import Any
 from ..log import warn_once
 
 _STEP_COUNTER = "ProfilerStep"  # torch.profiler.profile adds it when made, removes it at __exit__.
+# Stands for True in torch's flag. Another profiler's start or stop writes a real bool over it.
+_OURS = 1
 
 
 def can_tell() -> bool:
     import torch
 
-    return hasattr(torch.autograd, "_profiler_enabled") and hasattr(
+    return hasattr(torch._C._autograd, "_profiler_enabled") and hasattr(
         torch.autograd.profiler, "_is_profiler_enabled"
     )
 
@@ -24,7 +26,7 @@ def can_tell() -> bool:
 def thread_is_recorded() -> bool:
     import torch
 
-    return bool(torch.autograd._profiler_enabled())
+    return bool(torch._C._autograd._profiler_enabled())
 
 
 def is_claimed() -> bool:
@@ -34,10 +36,17 @@ def is_claimed() -> bool:
     return bool(torch.autograd.profiler._is_profiler_enabled)
 
 
+def claim_is_ours() -> bool:
+    import torch
+
+    flag: object = torch.autograd.profiler._is_profiler_enabled
+    return flag is _OURS
+
+
 def claim(claimed: bool) -> None:
     import torch
 
-    torch.autograd.profiler._is_profiler_enabled = claimed
+    torch.autograd.profiler._is_profiler_enabled = claimed and _OURS  # type: ignore[assignment]
 
 
 def pass_events(enabled: bool) -> None:
@@ -64,7 +73,7 @@ def new_profiler(**options: Any) -> Any:
 
 
 def another_is_unfinished(ours: Any, *, or_waiting: bool) -> bool:
-    """Whether another profiler has begun and not stopped, or has a schedule that could start it.
+    """Whether another profiler has begun and not stopped, or is in the wait of a schedule.
 
     No flag shows one that waits or warms up. The search runs only if one has been made.
     """
@@ -78,7 +87,7 @@ def another_is_unfinished(ours: Any, *, or_waiting: bool) -> bool:
             inner = getattr(other, "profiler", None)
             if inner is not None and getattr(inner, "kineto_results", None) is None:
                 return True
-            if or_waiting and getattr(other, "record_steps", False):
+            if or_waiting and getattr(other, "step_rec_fn", None) is not None:
                 return True
     return False
 

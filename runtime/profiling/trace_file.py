@@ -22,7 +22,7 @@ _GLOO_EVENT = re.compile(
     rb'"cat": "user_annotation",\s*"name": "(gloo:\w+)",\s*"pid": \d+,\s*"tid": (\d+),'
     rb'\s*"ts": ([\d.]+),[^{]*(\{[^}]*\})'
 )
-# torch writes names as they are, so a quote or a control character spoils the whole file.
+# torch writes names as they are, so a quote or a backslash spoils the whole file.
 _ODD_NAME = re.compile(rb'"name": "([ !#-\[\]-~]*[^ !#-\[\]-~\n][^\n]*)",(?=\s+"pid")')
 _OPERATOR_SHAPES = re.compile(
     rb'("name": "aten::[^{]*\{\s*[^\n\[]*)"Concrete Inputs": [^\n]*("Ev Idx")'
@@ -53,7 +53,7 @@ def finish_trace(
     if not names_rank:  # HolisticTraceAnalysis finds the rank in the first line that names one.
         head = {"distributedInfo": {key: metadata[key] for key in ("rank", "world_size")}, **head}
     opening = json.dumps(head).encode()[:-1] + b",\n"
-    with igzip.open(target, "wb", compresslevel=2) as file:
+    with igzip.open(target, "wb", compresslevel=2) as file:  # type: ignore[no-untyped-call]
         for index, block in enumerate(_blocks(source)):
             block = _ODD_NAME.sub(_escape_name, block)
             if not operator_shapes:

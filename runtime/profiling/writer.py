@@ -93,7 +93,7 @@ class TraceWriter:
 
     def add_nothing(self, window: Window, reason: str) -> None:
         """Tell rank 0 not to wait for this rank."""
-        if self._courier:
+        if self._courier and len(self._waiting) < 10 * _MOST_WAITING:
             delivery = Delivery(window, self._run.rank, None, reason)
             self._waiting.append(_Waiting(partial(self._courier.deliver, delivery, None)))
             self._ticker.wake()

@@ -84,13 +84,18 @@ def nested_in_warm_up():
     train(two_windows(), 11, each=lambda step: step == 1 and users_profile())
 
 
-def _spanning(first, last):
+@hazard
+def theirs_on_another_thread():
+    train(two_windows(), 11, each=lambda step: step == 3 and on_thread(users_profile))
+
+
+def _spanning(first, last, kind=profile):
     theirs = []
 
     def each(step):
         torch.zeros(2)
         if step == first:
-            theirs.append(profile().__enter__())
+            theirs.append(kind().__enter__())
         if step == last:
             theirs[0].__exit__(None, None, None)
             check_theirs(theirs[0])
@@ -106,6 +111,23 @@ def theirs_begins_in_our_warm_up():
 @hazard
 def theirs_outlasts_our_window():
     _spanning(4, 5)
+
+
+@hazard
+def an_autograd_profiler_outlasts_our_window():
+    _spanning(4, 5, lambda: torch.autograd.profiler.profile(use_kineto=True))
+
+
+@hazard
+def theirs_warms_up_past_our_window():
+    theirs = profile(schedule=schedule(wait=0, warmup=2, active=1), on_trace_ready=check_theirs)
+
+    def each(step):
+        torch.zeros(2)
+        {4: theirs.__enter__, 5: theirs.step, 6: theirs.step, 7: theirs.stop}.get(step, int)()
+
+    train(two_windows(), 11, each=each)
+    assert Path("theirs.json").exists()
 
 
 @hazard

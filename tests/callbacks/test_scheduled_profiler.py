@@ -237,7 +237,7 @@ def test_a_stuck_handler_bounds_both_the_backlog_and_the_end(log, monkeypatch):
 
 
 def test_a_torch_without_the_private_flags_is_not_profiled(log, monkeypatch):
-    monkeypatch.delattr(torch.autograd, "_profiler_enabled")
+    monkeypatch.delattr(torch._C._autograd, "_profiler_enabled")
     profiler = ScheduledProfiler(**AT_ONCE)
     profiler.begin_run(framework="test")
     profiler.end_run()

@@ -23,6 +23,11 @@ class SlowOnRankOne(Dataset):
         return torch.ones(4)
 
 
+class Model(TinyModel):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        print("batch ended at", time.monotonic(), flush=True)
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "ddp":
         callbacks = [TimeMonitor(), DistProfiler()]
@@ -34,4 +39,4 @@ if __name__ == "__main__":
         ]
         steps = 3
     trainer = quiet_trainer(callbacks=callbacks, strategy=sys.argv[1], devices=2, max_steps=steps)
-    trainer.fit(TinyModel(), DataLoader(SlowOnRankOne()))
+    trainer.fit(Model(), DataLoader(SlowOnRankOne()))

@@ -32,8 +32,11 @@ def test_two_ranks_find_the_planted_delay(tmp_path):
     planted_us = 3 * DELAY_SECONDS * 1e6
     assert (window["steps"], window["world_size"], window["missing_ranks"]) == ([7, 8, 9], 2, [])
     assert window["straggler"]["rank"] == 1
-    assert window["straggler"]["caused_wait_us"] == pytest.approx(planted_us, rel=0.5)
-    assert window["ranks"][0]["wait_us"] == pytest.approx(planted_us, rel=0.5)
+    # The steps are nearly all delay, so their length is a close bound that grows with any noise.
+    ends = [float(line.split()[-1]) for line in first.having("batch ended at")]
+    most_us = (ends[9] - ends[6] + DELAY_SECONDS) * 1e6
+    assert planted_us / 2 < window["straggler"]["caused_wait_us"] < most_us
+    assert planted_us / 2 < window["ranks"][0]["wait_us"] < most_us
     assert all(rank["matched"] == rank["collectives"] >= 3 for rank in window["ranks"])
     assert analyze([folder]).to_dict()["windows"] == [window]
 

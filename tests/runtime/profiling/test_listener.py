@@ -23,7 +23,7 @@ class Job:
         run = SimpleNamespace(rank=rank, world_size=size, has_store=size > 1)
         run.connect = lambda name: Store(self.store, name) if size > 1 else None
         listener = Listener(run, "test/", self.agendas[rank], None, 600, self.clock)
-        self.agendas[rank].hurry = listener.tick
+        self.agendas[rank].await_decision = lambda offer: listener.tick()
         return listener
 
     def tick(self, *ranks):
