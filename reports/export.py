@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 
 from ..analysis.results import Analysis
 from ..runtime.arguments import one_of
@@ -26,18 +27,18 @@ def write_analysis(
     """
     kinds = {one_of("export_type", kind, EXPORT_TYPES) for kind in export_types}
     target = folder if isinstance(folder, RunFolder) else RunFolder(folder)
-    written = []
-
-    def write(name: str, content: bytes) -> None:
+    files: dict[str, Callable[[Analysis], bytes] | None] = {"analysis.json": _json_bytes}
+    for table in TABLES:
+        name = f"analysis-{table.name.replace('_', '-')}.csv"
+        files[name] = partial(csv_bytes, table) if "text" in kinds else None
+    files["analysis.db"] = database_bytes if "db" in kinds else None
+    for name, content in files.items():
+        # Also the kinds not asked for: an earlier run's file must not pass for this one's.
         target.claim(name)
-        target.write_bytes(name, content)
-        written.append(name)
+        if content:
+            target.write_bytes(name, content(analysis))
+    return [name for name, content in files.items() if content]
 
-    write("analysis.json", analysis.to_json() + b"\n")
-    if "text" in kinds:
-        # Empty tables too: an earlier analysis's file must not pass for this one's.
-        for table in TABLES:
-            write(f"analysis-{table.name.replace('_', '-')}.csv", csv_bytes(table, analysis))
-    if "db" in kinds:
-        write("analysis.db", database_bytes(analysis))
-    return written
+
+def _json_bytes(analysis: Analysis) -> bytes:
+    return analysis.to_json() + b"\n"

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import os
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -99,7 +100,7 @@ class _Merger:
             event["pid"], event["tid"] = tracks.place(event)
             for key in ("id", "bind_id"):
                 if key in event:
-                    event[key] = f"{window}.{tracks.rank.rank}.{event[key]}"
+                    event[key] = _own_id(window, tracks.rank.rank, event[key])
             moved.append(event)
         return moved
 
@@ -140,7 +141,7 @@ class _Tracks:
             name = self._names.get((old,), old or "profiler")
             labels += _process_labels(pid, f"rank {self.rank.rank}{host}: {name}")
         for key, (pid, tid) in self._threads.items():
-            args = {"name": self._names.get(key, key[1])}
+            args = {"name": self._names.get(key, key[1] or "profiler")}
             labels.append({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": args})
         return labels
 
@@ -168,6 +169,12 @@ def _collectives(window: Window, start_us: float, numbers: Iterator[int]) -> lis
             events.append({**common, "ph": "b", "ts": round(begin, 3), "args": args})
             events.append({**common, "ph": "e", "ts": round(end, 3)})
     return events
+
+
+def _own_id(window: int, rank: int, old: object) -> int:
+    """Perfetto takes only numbers as flow ids. A hash needs no table that grows with the trace."""
+    number = old if isinstance(old, int) else zlib.crc32(str(old).encode())
+    return hash((window, rank, number)) % 2**53
 
 
 def _number(value: object) -> float | None:

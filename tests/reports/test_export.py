@@ -55,13 +55,14 @@ def test_an_unknown_kind_is_refused_before_anything_is_written():
 
 
 def test_a_rerun_moves_the_earlier_files_aside_and_a_later_window_does_not():
-    write_analysis(sample_analysis("first"), RunFolder("out", "one"), ["db"])
+    write_analysis(sample_analysis("first"), RunFolder("out", "one"), ["text", "db"])
     second = RunFolder("out", "two")
     for windows in (1, 2):
         write_analysis(sample_analysis("second", windows=windows), second, ["db"])
     assert query("SELECT DISTINCT window_id, host FROM ranks") == [(0, "second"), (1, "second")]
     (earlier,) = Path("out/earlier").glob("*/analysis.json")
     assert "first" in earlier.read_text()
+    assert list(Path("out").glob("*.csv")) == []
 
 
 def test_the_folder_may_be_a_url(tmp_path):

@@ -57,6 +57,7 @@ def test_each_rank_keeps_named_tracks_and_flows_of_its_own(analysis):
     ids = [each["id"] for each in merged(analysis, "flow")]
     assert ids[::2] == ids[1::2]
     assert len(set(ids)) == 4
+    assert all(isinstance(each, int) for each in ids), "Perfetto drops flows with other ids"
 
 
 def test_no_time_is_negative_or_missing(analysis):
