@@ -1,0 +1,62 @@
+"""Loaders and callbacks that the monitor's Lightning tests share."""
+
+import json
+from pathlib import Path
+
+import lightning.pytorch as pl
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+
+class Stream(IterableDataset):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(torch.ones(self.batches, 2, 4))
+
+
+class ShorterThanItSays(Stream):
+    def __init__(self, batches, claims):
+        super().__init__(batches)
+        self.claims = claims
+
+    def __len__(self):
+        return self.claims
+
+
+def unsized(batches):
+    return DataLoader(Stream(batches), batch_size=None)
+
+
+class Watcher(pl.Callback):
+    """Listed after the monitor, it keeps the monitor's Progress at the start and at each batch."""
+
+    def __init__(self, monitor):
+        self.monitor = monitor
+        self.at_start = None
+        self.seen = []
+        self.at_train_batches = []
+
+    def on_train_start(self, trainer, module):
+        self.at_start = self.monitor.progress
+
+    def on_train_batch_end(self, trainer, *_):
+        self.seen.append(self.monitor.progress)
+        self.at_train_batches.append(self.seen[-1])
+
+    def on_validation_batch_end(self, trainer, *_, **__):
+        if not trainer.sanity_checking:
+            self.seen.append(self.monitor.progress)
+
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+
+    @property
+    def percents(self):
+        return [progress.percent for progress in self.seen]
+
+
+def events(folder, kind=None, rank=0):
+    logs = sorted(Path(folder).rglob(f"rank-{rank}.jsonl"))
+    every = [json.loads(line) for log in logs for line in log.read_text().splitlines()]
+    return [event for event in every if kind in (None, event["kind"])]
