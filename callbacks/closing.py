@@ -29,7 +29,7 @@ def _finish(run: Run) -> None:
     from ..reports.run_record import main_run, read_run, run_ids
 
     folder, hint = run.folder, ""
-    with shielded(f"writing {folder.url(_REPORT)}"):
+    with shielded(f"writing to {folder.location}"):
         if run.id not in run_ids(folder):
             return  # It recorded nothing, and has said why.
         shown = main_run(folder)

@@ -16,6 +16,7 @@ from ..runtime import phases
 from ..runtime.background import Ticker
 from ..runtime.delivery import Courier, PercentSink, ProgressFile, Sink, finish
 from ..runtime.guard import guarded, shielded
+from ..runtime.host import pid_namespace
 from ..runtime.log import info
 from ..runtime.pace.watch import PaceWatch
 from ..runtime.progress import Alert, Progress, State
@@ -86,7 +87,8 @@ class MonitoredRun:
         self.undo.callback(run.signals.on_busy.remove, self.recorder.interrupt)
         if self.leads:
             place = {"rank": run.rank, "world_size": run.world_size, "host": run.host}
-            run.events.write("start", stage=stage, framework=framework, pid=self._pid, **place)
+            place |= {"pid": self._pid, "pid_namespace": pid_namespace()}
+            run.events.write("start", stage=stage, framework=framework, **place)
             self._start_watches()
         if run.rank == 0:
             sinks = [*monitor.sinks, *(platform_sinks if self.leads else ())]

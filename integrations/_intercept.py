@@ -32,6 +32,7 @@ class _StandIn:
         return self.call(*args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
+        # Lightning's `self.log` raises if its `strategy.reduce` differs from an earlier run's.
         return bool(self.__wrapped__ == getattr(other, "__wrapped__", other))
 
     def __hash__(self) -> int:

@@ -8,12 +8,11 @@ from functools import partial
 
 from ..analysis.results import Analysis
 from ..runtime.arguments import one_of
+from ..runtime.profiling.settings import EXPORT_TYPES
 from ..runtime.run_folder import RunFolder
 from .database import database_bytes
 from .rows import TABLES
 from .spreadsheet import csv_bytes
-
-EXPORT_TYPES = ("text", "db")
 
 
 def write_analysis(

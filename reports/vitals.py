@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import os
-import socket
-from contextlib import suppress
-from pathlib import Path
 from typing import Literal
 
+from ..runtime.host import is_alive
 from ..runtime.progress import Progress
 from .stored import Event, Stamp
 
@@ -33,31 +30,6 @@ def condition(progress: Progress, stamp: Stamp, alive: bool | None, quiet: float
     return "silent" if quiet < max(DEAD_SECONDS, 6 * stamp.interval_seconds) else "dead"
 
 
-def pid_namespace() -> int | None:
-    """Containers can share a host's name without sharing its process ids."""
-    with suppress(OSError):
-        return os.stat("/proc/self/ns/pid").st_ino
-    return None
-
-
 def process_is_alive(start: Event | None) -> bool | None:
     """None where it cannot be known from here."""
-    if start is None or start.host != socket.gethostname() or os.name != "posix":
-        return None
-    if start.pid_namespace not in (None, pid_namespace()):
-        return None
-    if start.pid is None or not 0 < start.pid < 2**31:
-        return None
-    try:
-        os.kill(start.pid, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:
-        pass  # It is another user's.
-    return not _is_zombie(start.pid)
-
-
-def _is_zombie(pid: int) -> bool:
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].startswith(b" Z")
-    return False
+    return None if start is None else is_alive(start.host, start.pid_namespace, start.pid)

@@ -127,10 +127,9 @@ class Course:
             epoch_step = length if self._epoch_is_over else min(epoch_step, length)
         left = steps_ahead(plan, Place(train_step, anchor.epoch, epoch_step))
         train_steps = None if left is None else train_step + left
+        rounds_before = self.start.validations
         if plan.validations is None:
             rounds_before = validations_ahead(plan, Place(), self.start.step)
-        else:
-            rounds_before = self._before_resume(plan.validations, train_steps)
         done += rounds_before * (val_steps or 0)
         if left is None or train_steps is None:
             return Outlook(done, None, train_step, None, plan.epochs)
@@ -156,7 +155,7 @@ class Course:
             epochs = anchor.epoch + 1 + epochs_left if left else None
         checkpoints = plan.checkpoints
         if checkpoints is not None:
-            checkpoints -= self._before_resume(checkpoints, train_steps) + self.checkpoints
+            checkpoints -= self.start.checkpoints + self.checkpoints
         return Outlook(
             step=done,
             steps=steps,
@@ -169,7 +168,3 @@ class Course:
             val_steps=val_steps,
             round_left=round_left,
         )
-
-    def _before_resume(self, count: int, train_steps: int | None) -> int:
-        """How many of `count` evenly spread events came before this run began."""
-        return count * self.start.step // train_steps if train_steps else 0

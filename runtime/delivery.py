@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
+from .guard import shielded
 from .log import warn
 from .progress import Progress
 from .run_folder import RunFolder
@@ -44,9 +45,10 @@ class ProgressFile:
         self.min_seconds = 1.0 if folder.is_local else 15.0
 
     def __call__(self, progress: Progress) -> None:
-        self._folder.claim(_FILE)
         beat = {"time": round(time.time(), 3), "interval_seconds": self.min_seconds}
-        self._folder.write_json(_FILE, progress.to_dict() | beat)
+        with shielded(f"writing to {self._folder.location}"):
+            self._folder.claim(_FILE)
+            self._folder.write_json(_FILE, progress.to_dict() | beat)
 
 
 class Courier:

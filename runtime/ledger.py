@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from operator import truediv
 from typing import Any
 
-from .phases import BACKWARD, FORWARD, OPTIMIZER, PREDICT, STEP_PHASES, TEST, VALIDATION
+from .phases import BACKWARD, FORWARD, OPTIMIZER, PREDICT, STEP_PHASES, TEST, VALIDATION, WAITING
 from .recorder import Span, Step
 
 Event = tuple[str, dict[str, Any]]
@@ -48,7 +48,8 @@ class Ledger:
                 self.end_stretch()
 
     def add_span(self, span: Span) -> None:
-        self._seconds[span.phase.partition(" (")[0]] += span.seconds
+        phase = span.phase.partition(" (")[0]
+        self._seconds[VALIDATION if phase.startswith(VALIDATION) else phase] += span.seconds
 
     def add_event(self, kind: str, ended: float, **fields: Any) -> None:
         self.events.append((kind, {"time": round(ended + self.wall_offset, 3), **fields}))
@@ -58,9 +59,11 @@ class Ledger:
         if stretch.last is None:
             return
         self._batches += stretch.batches
-        self._unproductive += sum(stretch.waited[index] for index in _COMPUTING)
-        for phase, seconds in zip(STEP_PHASES, stretch.seconds, strict=True):
-            self._seconds[phase] += seconds
+        for phase, seconds, waited in zip(
+            STEP_PHASES, stretch.seconds, stretch.waited, strict=True
+        ):
+            self._seconds[phase] += seconds - waited
+            self._seconds[WAITING] += waited
         self.add_event(
             "pace",
             stretch.last.ended,
@@ -69,6 +72,7 @@ class Ledger:
             step_seconds=sum(stretch.seconds) / stretch.batches,
             slowest_seconds=stretch.slowest,
             phases=_per_batch(stretch.seconds, stretch.batches),
+            waited=_per_batch(stretch.waited, stretch.batches),
         )
 
     def recent_phase_seconds(self) -> dict[str, float]:

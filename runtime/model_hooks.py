@@ -104,6 +104,8 @@ def _watch_ddp(recorder: Recorder, ddp: Any, undo: ExitStack) -> None:
 
 
 def _read_reducer(recorder: Recorder, ddp: Any, undo: ExitStack) -> None:
+    import torch
+
     if not hasattr(ddp, "_get_ddp_logging_data"):
         warn_once("this torch does not give DDP's timers, so communication time is not reported")
         return
@@ -114,7 +116,8 @@ def _read_reducer(recorder: Recorder, ddp: Any, undo: ExitStack) -> None:
 
     def read(module: Any, *_: object) -> None:
         nonlocal calls
-        if module.training and module.require_backward_grad_sync:
+        # Not `module.training`: Lightning leaves the wrapper in eval mode after a validation.
+        if torch.is_grad_enabled() and module.require_backward_grad_sync:
             calls += 1  # A sample is ready in the forward pass that follows it.
             if calls <= _READ_REDUCER_EVERY or calls % _READ_REDUCER_EVERY == 1:
                 recorder.communication = from_reducer(module._get_ddp_logging_data(), on_host)

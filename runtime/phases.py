@@ -6,6 +6,7 @@ BACKWARD = "backward"
 OPTIMIZER = "optimizer"
 OTHER = "other"
 STEP_PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER)
+WAITING = "waiting for other ranks"  # No phase, but the part of each that totals show apart.
 
 SETUP = "setup"
 SANITY_CHECK = "sanity check"

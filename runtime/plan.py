@@ -31,6 +31,8 @@ class Place(NamedTuple):
     step: int = 0
     epoch: int = 0
     epoch_step: int = 0
+    validations: int = 0  # done, of those that the plan gives as a number
+    checkpoints: int = 0
 
 
 def steps_ahead(plan: Plan, place: Place) -> int | None:
@@ -70,6 +72,8 @@ def steps_for_updates(
     """
     if updates <= 0:
         return 0
+    if epoch_steps and epoch_step >= epoch_steps:
+        epoch_step = 0
     updates += epoch_step // accumulation  # Count from the start of this epoch.
     if not epoch_steps:
         return updates * accumulation - epoch_step

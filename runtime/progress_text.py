@@ -9,6 +9,7 @@ from .communication import Communication
 from .progress import Progress
 
 _LEAST_SHARE_SHOWN = 0.005
+_MOST_PHASES_SHOWN = 7
 
 
 def progress_line(progress: Progress) -> str:
@@ -45,7 +46,7 @@ def summary_lines(
     largest_first = sorted(phase_seconds.items(), key=lambda item: -item[1])
     shares = ", ".join(
         f"{phase} {seconds / wall_seconds:.0%}"
-        for phase, seconds in largest_first
+        for phase, seconds in largest_first[:_MOST_PHASES_SHOWN]
         if seconds > wall_seconds * _LEAST_SHARE_SHOWN
     )
     lines = [

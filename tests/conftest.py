@@ -65,6 +65,12 @@ def no_faults(log):
     assert log.having("; training goes on") == []
 
 
+@pytest.fixture
+def without_reports(monkeypatch):
+    """Writing report.html takes longer than most runs in these tests."""
+    monkeypatch.setattr("stepwatch.callbacks.monitored_run.close_run", lambda run: run.close())
+
+
 @pytest.fixture(scope="session")
 def real_traces():
     folder = os.environ.get("STEPWATCH_TRACES")

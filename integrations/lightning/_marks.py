@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ...runtime import phases
 from ...runtime.guard import guarded
 from ...runtime.log import warn_once
+from .._intercept import intercept
 from ._base import LightningCallback
 
 if TYPE_CHECKING:
@@ -23,29 +24,6 @@ IDLE_HOOKS = (
     "on_validation_batch_start",
 )
 _COLLECTIVES = ("reduce", "broadcast", "barrier", "all_gather")
-
-
-class _Around:
-    """Stands in for a bound method. It compares and pickles as that method."""
-
-    def __init__(self, method: Any, before: Callable[[], object], after: Callable[[], object]):
-        self.__wrapped__, self._before, self._after = method, before, after
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._before()
-        result = self.__wrapped__(*args, **kwargs)
-        self._after()
-        return result
-
-    def __eq__(self, other: object) -> bool:
-        # `self.log` raises if its `strategy.reduce` differs from that of an earlier run.
-        return bool(self.__wrapped__ == getattr(other, "__wrapped__", other))
-
-    def __hash__(self) -> int:
-        return hash(self.__wrapped__)
-
-    def __reduce__(self) -> Any:
-        return getattr, (self.__wrapped__.__self__, self.__wrapped__.__name__)
 
 
 def _nothing() -> None:
@@ -67,10 +45,13 @@ def _surround(
     before: Callable[[], object],
     after: Callable[[], object] = _nothing,
 ) -> None:
-    if not hasattr(owner, name):
-        warn_once(f"this Lightning has no {name}, so that time is counted with the phase before it")
-        return
-    _replace(undo, owner, name, _Around(getattr(owner, name), before, after))
+    def around(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        before()
+        result = method(*args, **kwargs)
+        after()
+        return result
+
+    intercept(undo, owner, name, around)
 
 
 def mark_fetches(undo: ExitStack, trainer: Any, monitor: TimeMonitor) -> bool:

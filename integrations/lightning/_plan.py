@@ -59,7 +59,7 @@ def fit_plan(
     interval = trainer.val_check_batch
     max_seconds, spent_seconds = _time_limit(trainer)
     return Plan(
-        epochs=None if trainer.max_epochs == -1 else trainer.max_epochs,
+        epochs=_epoch_limit(trainer),
         epoch_steps=epoch_steps(trainer),
         max_steps=max_steps,
         max_seconds=max_seconds,
@@ -93,6 +93,14 @@ def logger_step(trainer: Any) -> tuple[int | None, int]:
     if updates_to_go or loop._should_accumulate():
         return None, max(updates_to_go, 1)
     return step, every
+
+
+def _epoch_limit(trainer: Any) -> int | None:
+    if trainer.max_epochs == -1:
+        return None
+    # Resumed at an epoch's end under max_steps, Lightning counts that epoch twice.
+    counted = trainer.fit_loop.epoch_progress.current.processed
+    return int(trainer.max_epochs - max(counted - trainer.current_epoch, 0))
 
 
 def _active_lengths(trainer: Any) -> list[int | None]:

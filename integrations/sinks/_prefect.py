@@ -67,8 +67,8 @@ class PrefectSink(ClientSink[_Run]):
                 update = ArtifactUpdate(data=percent, description=description)
                 self._client.update_artifact(self._artifact_id, update)
         if progress.ended:
-            with self._client:  # Leaving the block is how this client is closed.
-                self._client = None
+            client, self._client = self._client, None
+            client.__exit__(None, None, None)  # It has no other way to be closed.
 
 
 def _describe(progress: Progress) -> str:

@@ -2,7 +2,7 @@
 
 const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const COLOURS = new Map(Object.entries({
-  data: "red", forward: "sky", backward: "blue", optimizer: "green", "waiting for ranks": "orange",
+  data: "red", forward: "sky", backward: "blue", optimizer: "green", "waiting for other ranks": "orange",
   validation: "purple", test: "purple", predict: "purple", checkpoint: "yellow",
   compute: "blue", transfer: "green", wait: "orange", unmatched: "purple",
 }));

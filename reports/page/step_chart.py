@@ -6,11 +6,11 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from ...analysis.words import duration
+from ...runtime.phases import WAITING
 from ..run_record import RunRecord
 from ..stored import Event
 from .episodes import Episode
 
-_WAITING = "waiting for ranks"
 MOST_POINTS = 1_000
 MOST_MARKS = 100  # of each kind
 
@@ -65,7 +65,7 @@ def step_chart(record: RunRecord, episodes: list[Episode]) -> dict[str, Any] | N
 
 def _with_waiting_apart(phases: dict[str, float], waited: dict[str, float]) -> dict[str, float]:
     own = {name: max(mean - waited.get(name, 0), 0) for name, mean in phases.items()}
-    return {**own, _WAITING: sum(waited.values())} if any(waited.values()) else phases
+    return {**own, WAITING: sum(waited.values())} if any(waited.values()) else phases
 
 
 def _joined(parts: list[Stretch]) -> Stretch:

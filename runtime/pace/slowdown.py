@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...analysis.words import duration
-from ..phases import DATA, STEP_PHASES
+from ..phases import DATA, STEP_PHASES, WAITING
 from .work import COLUMNS, OWN, STARVED, WHOLE, Table
 
-WAITING = "waiting for other ranks"
 _BLOCK_STEPS = 10
 _BLOCK_SECONDS = 0.25
 _LEAST_BLOCKS = 4

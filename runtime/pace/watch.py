@@ -10,12 +10,13 @@ import numpy as np
 from ..background import Ticker
 from ..guard import shielded
 from ..log import logger, warn
+from ..phases import WAITING
 from ..progress import Alert, AlertKind
 from ..recorder import Recorder, Step
 from ..run import Run
 from ..store import Store
 from .exchange import KEPT_STEPS, Peers, Summary, publish
-from .slowdown import WAITING, Slowdowns
+from .slowdown import Slowdowns
 from .starvation import Starvation
 from .stragglers import SHORT_WINDOW, Stragglers
 from .work import COLUMNS, WHOLE, Table, table_of

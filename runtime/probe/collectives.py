@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from ...analysis.traffic import bus_factor
 from .job import Job
 from .result import CollectivePoint
 from .sizes import doubling
@@ -33,12 +34,6 @@ def measure_collectives(job: Job, largest: int, seconds: float) -> list[Collecti
             if point.median_us / 1e6 * BLOCKS > max(seconds / len(OPERATIONS) / 2, 1.0):
                 break
     return points
-
-
-def bus_factor(op: str, world_size: int) -> float:
-    """Bus bandwidth over algorithm bandwidth, as nccl-tests defines it."""
-    share = (world_size - 1) / world_size
-    return {"all_reduce": 2 * share, "all_gather": share, "broadcast": 1.0}[op]
 
 
 def _measure(job: Job, op: str, size: int, seconds: float) -> CollectivePoint:

@@ -15,6 +15,7 @@ from typing import TypeVar
 import msgspec
 
 from ...analysis.errors import InputError
+from ..host import is_alive, pid_namespace
 from ..run_folder import RunFolder
 
 _FOLDER = "triggers"
@@ -34,7 +35,8 @@ class Answer(msgspec.Struct):
 class _Heartbeat(msgspec.Struct):
     run_id: str
     time: float
-    machine: str
+    host: str
+    pid_namespace: int | None
     pid: int
 
 
@@ -50,7 +52,8 @@ class Inbox:
     def beat(self) -> None:
         if time.monotonic() >= self._next_beat:
             self._next_beat = time.monotonic() + _HEARTBEAT_SECONDS
-            beat = _Heartbeat(self._run_id, time.time(), _machine(), os.getpid())
+            process = socket.gethostname(), pid_namespace(), os.getpid()
+            beat = _Heartbeat(self._run_id, time.time(), *process)
             self._folder.write_json(_HEARTBEAT, msgspec.structs.asdict(beat))
 
     def new_requests(self) -> list[str]:
@@ -103,7 +106,7 @@ def _listening_run(folder: RunFolder) -> str:
         cause = "no such folder"
     elif beat is None:
         cause = "not the folder of a running job with a ScheduledProfiler or DistProfiler"
-    elif beat.machine == _machine() and not _is_alive(beat.pid):
+    elif is_alive(beat.host, beat.pid_namespace, beat.pid) is False:
         cause = f"the job is not running: its process {beat.pid} is gone"
     elif (silence := time.time() - beat.time) > _SILENCE_SECONDS:
         cause = f"the job is not running: it has been silent for {silence:.0f} s"
@@ -119,19 +122,3 @@ def _read(folder: RunFolder, name: str, kind: type[_Content]) -> _Content | None
         return None
     except msgspec.DecodeError as error:
         raise InputError(f"{folder.url(name)}: not a file of stepwatch: {error}") from None
-
-
-def _machine() -> str:
-    """Equal for two processes only if they see the same process ids."""
-    with suppress(OSError):
-        return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
-    return socket.gethostname()
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        if os.name == "posix":  # On Windows, any signal ends the process.
-            os.kill(pid, 0)
-    except OSError as error:
-        return not isinstance(error, ProcessLookupError)
-    return True

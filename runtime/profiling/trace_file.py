@@ -11,12 +11,13 @@ from typing import Any
 import msgspec
 from isal import igzip
 
+from ...analysis.reader.names import AFTER_LAST_STEP
 from ...analysis.summary import summarize
 from .pairing import Event, GlooCalls, label_events
 
 _BLOCK_BYTES = 4 << 20
 _EVENT_START = b"\n  {\n"
-_AFTER_LAST_STEP = b'"stepwatch: after the last step"'
+_AFTER_LAST_STEP = f'"{AFTER_LAST_STEP}"'.encode()
 _BASE_TIME = re.compile(rb'"baseTimeNanoseconds": (\d+)')
 _GLOO_EVENT = re.compile(
     rb'"cat": "user_annotation",\s*"name": "(gloo:\w+)",\s*"pid": \d+,\s*"tid": (\d+),'

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from ...analysis.words import duration, printable, rank_list
 from ..run_folder import RunFolder
-from .report import TRAINING_THREAD, RankState, Stack, StallReport
+from .report import TRAINING_THREAD, Frame, RankState, Stack, StallReport
 from .snapshot import Snapshot
-from .stacks import Frames, with_source
+from .stacks import Frames, framework_of, with_source
 from .verdict import judge
 from .wording import advice, culprit_line, whereabouts
 
 _MOST_LOGGED_STACKS = 3
-_MOST_LOGGED_FRAMES = 25
 
 
 def build_report(run_id: str, snapshots: Sequence[Snapshot]) -> StallReport:
@@ -60,7 +60,7 @@ def log_text(report: StallReport) -> str:
         and (not report.culprits or set(stack.ranks) & set(report.culprits))
     ]
     shown = telling[: _MOST_LOGGED_STACKS if report.culprits else 1]
-    stacks = [_stack_text(stack, _MOST_LOGGED_FRAMES) for stack in shown]
+    stacks = [_stack_text(stack, fold=True) for stack in shown]
     return "\n".join([printable(report.message), *stacks, f"  Next: {report.advice}"])
 
 
@@ -70,7 +70,7 @@ def write_report(folder: RunFolder, name: str, report: StallReport) -> None:
     sections = [
         f"{printable(report.message)}\nNext: {report.advice}",
         _ranks_text(report.ranks),
-        *(_stack_text(stack, len(stack.frames)) for stack in report.stacks),
+        *(_stack_text(stack, fold=False) for stack in report.stacks),
     ]
     text = "\n\n".join(sections) + "\n"
     folder.write_bytes(name.removesuffix(".json") + ".txt", text.encode(errors="replace"))
@@ -90,16 +90,25 @@ def _grouped_stacks(snapshots: Sequence[Snapshot], culprits: set[int]) -> tuple[
     return tuple(sorted(stacks, key=interest))
 
 
-def _stack_text(stack: Stack, most_frames: int) -> str:
+def _stack_text(stack: Stack, fold: bool) -> str:
     thread = "training thread" if stack.thread == TRAINING_THREAD else stack.thread
     lines = [f"  Stack of {rank_list(stack.ranks)}, {thread} (most recent call last):"]
-    if len(stack.frames) > most_frames:
-        lines.append(f"    ... {len(stack.frames) - most_frames} outer frames are in the report")
-    for frame in stack.frames[-most_frames:]:
-        lines.append(f'    File "{frame.file}", line {frame.line}, in {frame.function}')
+    outer, innermost = stack.frames[:-1], stack.frames[-1:]
+    for is_framework, run in groupby(outer, lambda frame: fold and bool(framework_of(frame))):
+        frames = list(run)
+        if is_framework and len(frames) > 1:
+            names = ", ".join(dict.fromkeys(str(framework_of(frame)) for frame in frames))
+            lines.append(f"    ... {len(frames)} frames of {names}")
+        else:
+            lines += _frame_lines(frames)
+    return "\n".join(map(printable, [*lines, *_frame_lines(innermost)]))
+
+
+def _frame_lines(frames: Sequence[Frame]) -> Iterator[str]:
+    for frame in frames:
+        yield f'    File "{frame.file}", line {frame.line}, in {frame.function}'
         if frame.code:
-            lines.append(f"      {frame.code}")
-    return "\n".join(map(printable, lines))
+            yield f"      {frame.code}"
 
 
 def _ranks_text(ranks: Sequence[RankState]) -> str:

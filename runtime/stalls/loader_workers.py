@@ -7,8 +7,9 @@ import sys
 from itertools import dropwhile
 from typing import Any
 
+from ..host import ProcessState, state_of
 from ..log import warn_once
-from .processes import ProcessState, forked_childs_stack, state_of
+from .processes import forked_childs_stack
 from .report import LoaderWorker
 from .stacks import Frames, live_frames
 

@@ -16,11 +16,9 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
+from ..host import ProcessState, pid_namespace, stat_fields, state_of
 from .stacks import Frames, read_dump
-
-ProcessState = Literal["alive", "stopped", "dead"]
 
 # No launcher uses it, and a process that has lost its handler ignores it.
 DUMP_SIGNAL = int(getattr(signal, "SIGURG", 0))
@@ -60,11 +58,6 @@ class Process:
 def this_process(training_thread: int) -> Process:
     pid = os.getpid()
     return Process(pid, _machine(), _birth(pid), _register_dumps(), training_thread)
-
-
-def state_of(pid: int) -> ProcessState:
-    letter = next(iter(_stat(pid)), "X")
-    return "dead" if letter in "ZX" else "stopped" if letter in "Tt" else "alive"
 
 
 def forget_dumps() -> None:
@@ -126,19 +119,11 @@ def _handles_dump_signal(pid: int) -> bool:
 def _machine() -> str | None:
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
+        return f"{boot}/{pid_namespace()}"
     except OSError:
         return None
 
 
 def _birth(pid: int) -> str | None:
-    fields = _stat(pid)
+    fields = stat_fields(pid)
     return fields[19] if fields else None
-
-
-def _stat(pid: int) -> list[str]:
-    """The fields that follow the process's name."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
-    except OSError:
-        return []

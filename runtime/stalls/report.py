@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from ..host import ProcessState
 from ..version import FORMAT
 
 Activity = Literal[
@@ -64,7 +65,7 @@ class LoaderWorker:
 
     index: int
     pid: int
-    state: Literal["alive", "stopped", "dead"]
+    state: ProcessState
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,14 @@ def users_line(stack: Sequence[Frame]) -> Frame | None:
     return called_by_framework
 
 
+def framework_of(frame: Frame) -> str | None:
+    """The name of the framework that a frame is in, or None for code that the user chose."""
+    package = _package(frame.file)
+    if package == "":
+        return "stepwatch" if frame.file.startswith(_OWN_FOLDERS) else "Python"
+    return package if package in _TRAINERS | _TOOLKITS else None
+
+
 def _package(file: str) -> str | None:
     """The installed package that a file is in; "" for Python's and ours; None for any other."""
     if file.startswith(_OWN_FOLDERS) or file.startswith("<frozen "):

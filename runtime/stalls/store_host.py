@@ -27,7 +27,7 @@ def snapshots_without_store(
 ) -> list[Snapshot]:
     """`host` is rank 0 as last heard, if it serves the store."""
     snapshots = [Snapshot(RankState(rank, "unreachable")) for rank in range(world_size)]
-    if host and host.process:
+    if host:
         suspect = without_answer(0, host)
         if suspect.state.activity == "silent":
             # Its place was read once, long ago. In lockstep with us, it came as far as we did.

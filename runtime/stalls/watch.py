@@ -25,7 +25,7 @@ from .local_rank import ThisRank
 from .processes import Process
 from .report import StallReport
 from .sentinel import Sentinel, can_have_sentinel
-from .snapshot import Snapshot
+from .snapshot import Snapshot, without_answer
 from .store_host import first_rank_hosts_store, snapshots_without_store
 from .timer import Limits, Reading
 
@@ -185,8 +185,9 @@ class StallWatch:
         self._announcer.announce(snapshots, f"{alone}{self._verdicts_alone}")
 
     def _store_host(self) -> Snapshot | None:
-        hosted_elsewhere = self._hosted and self._run.rank != 0
-        return self._exchange.first_rank if self._exchange and hosted_elsewhere else None
+        if not (self._exchange and self._hosted) or self._run.rank == 0:
+            return None
+        return self._exchange.first_rank or without_answer(0, None)  # It may freeze unheard.
 
     def _act_on(self, report: StallReport, snapshots: list[Snapshot]) -> None:
         """Runs on the rank that gave the verdict, once the evidence is written."""

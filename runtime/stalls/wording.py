@@ -87,7 +87,7 @@ def _accusation(verdict: Verdict) -> str:
     clauses = []
     for (_, offence), party in parties[:_MOST_PARTIES]:
         first = party[0]
-        clauses.append(f"{_ranks(party)}, {offence} (host {_hosts(party)})")
+        clauses.append(f"{_ranks(party)}, {offence}{_hosts(party)}")
         if verdict.cause in ("left", "mismatch") and first.activity == "waiting":
             clauses[-1] += f", in a different collective: {first.collective}"
     if rest := [rank for _, party in parties[_MOST_PARTIES:] for rank in party]:
@@ -102,9 +102,10 @@ def _offence(cause: Cause, rank: RankState) -> str:
 
 
 def _hosts(ranks: Sequence[RankState]) -> str:
-    hosts = list(dict.fromkeys(str(rank.host) for rank in ranks))
+    hosts = list(dict.fromkeys(rank.host for rank in ranks if rank.host))
     more = len(hosts) - _MOST_PARTIES
-    return ", ".join(hosts[:_MOST_PARTIES]) + (f" and {more} more" if more > 0 else "")
+    named = ", ".join(hosts[:_MOST_PARTIES]) + (f" and {more} more" if more > 0 else "")
+    return f" (host {named})" if hosts else ""
 
 
 def _ranks(ranks: Sequence[RankState]) -> str:

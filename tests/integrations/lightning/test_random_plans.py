@@ -21,14 +21,15 @@ def random_settings(draw, sized):
         "accumulate_grad_batches": draw.choice([1, 1, 2, 3, 8]),
         "num_sanity_val_steps": draw.choice([0, 2]),
         "check_val_every_n_epoch": draw.choice([1, 1, 2, 3]),
-        "limit_val_batches": draw.choice([1.0, 1.0, 0.5, 2, 0]),
+        "limit_val_batches": draw.choice([1.0, 1.0, 0.5 if sized else 1, 2, 0]),
         "reload_dataloaders_every_n_epochs": draw.choice([0, 0, 1]),
     }
     limits = draw.choice([("max_epochs",), ("max_steps",), ("max_epochs", "max_steps")])
     options |= {name: draw.randint(2, 5 if name == "max_epochs" else 12) for name in limits}
     epoch = length
     if draw.random() < 0.3:
-        options["limit_train_batches"] = draw.randint(1, 9)
+        # Lightning takes the limit for a stream's length, and may then never step its optimizer.
+        options["limit_train_batches"] = draw.randint(1, 9 if sized else length)
         epoch = min(length, options["limit_train_batches"])
     elif sized and length > 1 and draw.random() < 0.2:
         options["limit_train_batches"], epoch = 0.6, int(length * 0.6)
@@ -90,13 +91,15 @@ def test_a_resume_from_any_checkpoint_foretells_the_rest(seed, tmp_path):
     saver = ModelCheckpoint(tmp_path, save_top_k=-1, save_last=True, **when)
     fit(*loaders, options, [saver])
     saved = sorted(tmp_path.glob("*.ckpt"))
-    if not saved:
-        return
     longer = {name: options[name] + 2 for name in ("max_epochs", "max_steps") if name in options}
 
     watcher = fit(*loaders, options | longer, checkpoint=draw.choice(saved))
 
-    start, first = watcher.at_start, watcher.at_train_batches[0]
+    start, end = watcher.at_start, watcher.monitor.progress
     assert start.percent > 0
-    assert start.train_steps - start.train_step == len(watcher.at_train_batches)
-    assert first.steps - first.step == len(watcher.seen) - 1 - watcher.seen.index(first)
+    assert end.train_step - start.train_step == len(watcher.at_train_batches)
+    # Resumed at an epoch's end, Lightning can run one stray batch in it and step the optimizer.
+    assert -1 <= start.train_steps - end.train_steps < options["accumulate_grad_batches"]
+    assert {(each.train_steps, each.steps) for each in watcher.at_train_batches[1:]} <= {
+        (end.train_step, end.step)
+    }

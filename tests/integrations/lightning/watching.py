@@ -1,8 +1,5 @@
 """Loaders and callbacks that the monitor's Lightning tests share."""
 
-import json
-from pathlib import Path
-
 import lightning.pytorch as pl
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -54,9 +51,3 @@ class Watcher(pl.Callback):
     @property
     def percents(self):
         return [progress.percent for progress in self.seen]
-
-
-def events(folder, kind=None, rank=0):
-    logs = sorted(Path(folder).rglob(f"rank-{rank}.jsonl"))
-    every = [json.loads(line) for log in logs for line in log.read_text().splitlines()]
-    return [event for event in every if kind in (None, event["kind"])]

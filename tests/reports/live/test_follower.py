@@ -8,7 +8,7 @@ import pytest
 from stepwatch.reports.live.follower import Follower
 from stepwatch.reports.live.lines import news
 from stepwatch.reports.live.wording import health
-from stepwatch.reports.vitals import pid_namespace
+from stepwatch.runtime.host import pid_namespace
 from tests.reports.made_up import BEGAN, LATER_RUN, RUN, MadeUpRun
 from tests.support.clock import FakeClock
 

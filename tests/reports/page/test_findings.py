@@ -109,7 +109,8 @@ def test_waiting_for_other_ranks_is_not_counted_as_the_phase_it_fell_in(tmp_path
     run.event("pace", train_step=100, steps=100, step_seconds=0.9, **times)
     run.end(phase_seconds={"forward": 20, "backward": 70, "validation": 9.5, "setup": 0.5})
     rows = (
-        "waiting for ranks 60% 1m00s 600 ms forward 20% 20 s 200 ms backward 10% 10 s 100 ms "
+        "waiting for other ranks 60% 1m00s 600 ms forward 20% 20 s 200 ms "
+        "backward 10% 10 s 100 ms "
         "validation 9.5% 9.5 s \N{EN DASH} the rest 0.5% 500 ms"
     )
     assert rows in text_of(report(tmp_path))

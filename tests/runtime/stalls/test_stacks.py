@@ -1,0 +1,33 @@
+import faulthandler
+import os
+import threading
+
+import pytest
+
+from stepwatch.runtime.stalls.report import Frame
+from stepwatch.runtime.stalls.stacks import read_dump, thread_stack, users_line
+
+SITE = "/env/site-packages"
+SCRIPT, TRAINER, TORCH = "/job/train.py", f"{SITE}/lightning/loop.py", f"{SITE}/torch/loader.py"
+
+
+@pytest.mark.parametrize(
+    ("files", "line"),
+    [
+        ([SCRIPT, TRAINER, TORCH, "/job/data.py", f"{SITE}/requests/api.py", os.__file__], 3),
+        ([SCRIPT, TRAINER, TORCH, f"{SITE}/mine/a.py", f"{SITE}/mine/b.py", f"{SITE}/PIL/c.py"], 4),
+        ([SCRIPT, TRAINER, TORCH, threading.__file__], 0),
+        ([TRAINER, TORCH], None),
+    ],
+)
+def test_the_users_line_is_the_innermost_that_is_theirs(files, line):
+    found = users_line([Frame(file, depth, "function") for depth, file in enumerate(files)])
+    assert (found and found.line) == line
+
+
+def test_a_dump_reads_as_the_live_stack(tmp_path):
+    with open(tmp_path / "dump", "w") as file:
+        _, live = faulthandler.dump_traceback(file), thread_stack(threading.get_ident())
+    dumped = read_dump((tmp_path / "dump").read_text())[threading.get_ident()]
+    assert dumped[-1].function == "test_a_dump_reads_as_the_live_stack"
+    assert dumped[-1] in live

@@ -1,0 +1,152 @@
+"""One rank's watchdog, on a fake clock. The tests take its looks themselves."""
+
+import json
+import re
+import time
+from pathlib import Path
+
+import pytest
+
+from stepwatch import StallReport
+from stepwatch.runtime.recorder import Recorder
+from stepwatch.runtime.run import open_run
+from stepwatch.runtime.stalls.watch import StallWatch
+from tests.support.clock import FakeClock
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.usefixtures("no_faults")
+
+
+class Rank:
+    def __init__(self, **options):
+        self.clock, self.alerts = FakeClock(), []
+        self.recorder, self.run = Recorder(self.clock), open_run(self, output_dir="run")
+        self.watch = StallWatch(self.run, self.recorder, on_alert=self.alerts.append, **options)
+
+    def stay(self, phase, seconds):
+        self.recorder.enter(phase)
+        self.wait(seconds)
+
+    def wait(self, seconds):
+        self.watch.check()
+        for _ in range(round(seconds * 4)):
+            self.clock.advance(0.25)
+            self.watch.check()
+
+    def train(self, steps, **seconds):
+        for _ in range(steps):
+            for phase in ("data", "forward"):
+                self.stay(phase, seconds.get(phase, 0.25))
+            self.recorder.end_step()
+
+    @property
+    def kinds(self):
+        return [alert.kind for alert in self.alerts if alert.kind != "culprit"]
+
+    def close(self, state="finished"):
+        self.watch.close(state)
+        self.run.close()
+
+
+@pytest.fixture
+def make_rank():
+    made = []
+    yield lambda **options: made.append(Rank(**options)) or made[-1]
+    for rank in made:
+        rank.close()
+
+
+@pytest.mark.parametrize(("usual", "limit"), [(0.25, 30), (5, 100)])
+def test_a_stall_is_longer_than_both_limits(make_rank, log, usual, limit):
+    rank = make_rank()
+    rank.train(3, forward=usual)
+    rank.stay("data", 0.25)
+    rank.stay("forward", limit)
+    assert (rank.kinds, rank.watch.is_stalling()) == ([], False)
+    rank.wait(0.25)
+    assert (rank.kinds, rank.watch.is_stalling()) == (["stall"], True)
+    assert re.match(r"stepwatch: STALL on rank 0: \w+ ?s in forward at step 4 \(usual", log.text)
+
+
+def test_each_phase_has_its_own_usual_time(make_rank):
+    rank = make_rank()
+    rank.train(3)
+    for _ in range(2):
+        rank.stay("checkpoint", 200)
+        rank.stay("validation", 100)
+    assert rank.kinds == []
+    rank.stay("data", 31)
+    assert [alert.phase for alert in rank.alerts[:1]] == ["data"]
+
+
+def test_the_first_step_has_grace(make_rank, log):
+    rank = make_rank(grace_seconds=100)
+    rank.stay("forward", 100)
+    assert rank.kinds == []
+    rank.wait(1)
+    assert log.having("in forward at step 1 (no usual time yet)")
+
+
+def test_the_alert_repeats_at_growing_intervals_until_the_job_recovers(make_rank, log):
+    rank = make_rank()
+    rank.train(3)
+    rank.stay("data", 300)
+    rank.recorder.enter("forward")
+    assert not rank.watch.is_stalling()
+    rank.wait(0.25)
+    lengths = [re.search(r"rank 0: (.*) in data", line)[1] for line in log.having("STALL on")]
+    assert lengths == ["30 s", "1m00s", "2m01s", "4m02s"]
+    assert log.having("stepwatch: RECOVERED after 5m00s")
+    assert rank.kinds == ["stall"] * 4 + ["recovered"]
+
+
+def test_a_job_that_was_stopped_or_whose_wall_clock_jumped_has_not_stalled(make_rank, monkeypatch):
+    rank = make_rank()
+    rank.train(3)
+    rank.stay("data", 1)
+    rank.clock.advance(3600)
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 86400)
+    rank.wait(20)
+    assert rank.kinds == []
+
+
+def test_the_profilers_own_work_is_no_stall(make_rank):
+    rank = make_rank()
+    rank.train(3)
+    for seconds in (0.25, 0.25, 300):  # Quick starts must not make a long export look odd.
+        rank.recorder.interrupt("profiler")
+        rank.wait(seconds)
+        rank.recorder.interrupt(None)
+    assert rank.kinds == []
+
+
+def test_nothing_is_said_once_the_run_has_raised(make_rank):
+    running = [True]
+    rank = make_rank(still_running=lambda: running[0])
+    rank.train(3)
+    running[0] = False
+    rank.stay("data", 100)
+    assert (rank.alerts, rank.watch.is_stalling()) == ([], False)
+
+
+def test_a_callable_gets_the_report_that_is_in_the_run_folder(make_rank, log):
+    reports = []
+    rank = make_rank(on_stall=reports.append)
+    rank.train(3)
+    rank.stay("data", 100)
+    (report,) = wait_until(lambda: reports)
+
+    assert (report.cause, report.culprits, report.train_step) == ("hang", (0,), 4)
+    (stored,) = Path("run/stalls").glob("*.json")
+    assert StallReport.from_dict(json.loads(stored.read_text())) == report
+    (verdict,) = log.having("STALL culprit: rank 0, in data at step 4: test_watch.py:")
+    assert "self.watch.check()" in verdict
+    assert "self.watch.check()" in stored.with_suffix(".txt").read_text()
+
+
+def test_a_callable_that_raises_costs_a_warning(make_rank, log):
+    rank = make_rank(on_stall=lambda report: 1 / 0)
+    rank.train(3)
+    rank.stay("data", 31)
+    wait_until(lambda: log.having("on_stall failed (ZeroDivisionError"))
+    log.lines.clear()
