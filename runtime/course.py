@@ -150,7 +150,9 @@ class Course:
             steps = done + left + round_left + rounds * (val_steps or 0) + (plan.test_steps or 0)
 
         epochs, epochs_left = plan.epochs, 0
-        if length:
+        if plan.uneven_epochs and epochs:
+            epochs_left = epochs - anchor.epoch - 1
+        elif length:
             epochs_left = max((epoch_step + left - 1) // length, 0)
             epochs = anchor.epoch + 1 + epochs_left if left else None
         checkpoints = plan.checkpoints

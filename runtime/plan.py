@@ -14,6 +14,7 @@ class Plan:
     epochs: int | None = None
     epoch_steps: int | None = None  # None: learned from the first whole epoch
     max_steps: int | None = None
+    uneven_epochs: bool = False  # epoch_steps is the longest, and max_steps the sum of all
     max_seconds: float | None = None  # from the moment the plan is given
     spent_seconds: float = 0.0  # of the same time limit, before that moment
     val_steps: int | None = 0  # of one validation, over all loaders; None: learned from the first

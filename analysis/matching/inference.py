@@ -120,8 +120,11 @@ def _best_in_order(scores: Floats) -> Ints:
 
 def _discover_groups(calls: Calls, groups: Groups, rows: Ints, key: Ints) -> None:
     """Where no trace lists its groups: ranks whose kernels of one kind end together are one."""
-    streams = sorted(split_by(rows, calls.rank, calls.lane), key=len, reverse=True)
-    leaders = streams[0]  # The calls of each cluster's first, and so most complete, stream.
+    streams = split_by(rows, calls.rank, calls.lane)
+    most = max(map(len, streams))
+    # Two long waits can end close together by chance, so streams that wait least go first.
+    streams.sort(key=lambda stream: (len(stream) < most / 2, calls.duration[stream].mean()))
+    leaders = streams[0]  # The calls of each cluster's first stream.
     cluster_of = dict.fromkeys(leaders.tolist(), 0)
     clusters = [[streams[0]]]
     for stream in streams[1:]:

@@ -83,7 +83,8 @@ def training_plan(
     if epochs is None:
         return plan, start
     if passes.batches and passes.batches % (passes.longest or 1):
-        plan = replace(plan, max_steps=start.step + (passes.total(epochs - first_epoch) or 0))
+        ahead = passes.total(epochs - first_epoch) or 0
+        plan = replace(plan, max_steps=start.step + ahead, uneven_epochs=True)
     frequency = fit.get("validation_freq", 1)
     if isinstance(frequency, list):
         chosen = {epoch for epoch in frequency if 0 < epoch <= epochs}

@@ -104,11 +104,17 @@ class Capture:
         if state not in ("new", "over"):
             ours = self._is_still_ours()
             # One that came and went on another thread has left this thread recording.
-            left_on = torch_state.thread_is_recorded() and not torch_state.is_claimed()
+            left_on = (
+                torch_state.thread_is_recorded()
+                and not torch_state.is_claimed()
+                and not torch_state.another_is_unfinished(self._profiler, or_waiting=False)
+            )
             self._close_marker()
             self._end()
             if ours and state == "warming":
                 self._profiler.start_trace()  # torch has no other way out of a warm-up.
+            if left_on:
+                self._profiler.prepare_trace()  # Stopping without a session would crash.
             if ours or left_on:
                 self._profiler.stop_trace()
             elif torch_state.claim_is_ours():

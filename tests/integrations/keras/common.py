@@ -14,6 +14,9 @@ class Batches(keras.metrics.Sum):
     def update_state(self, *_, **__):
         super().update_state(1.0)
 
+    def result(self):
+        return super().result() + 0  # A copy: validation reuses the variable.
+
 
 def tiny_model(*layers, **options):
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1), *layers])

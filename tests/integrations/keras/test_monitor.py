@@ -21,7 +21,7 @@ from tests.integrations.keras.common import (
 from tests.support.waiting import wait_until
 
 pytestmark = [
-    pytest.mark.usefixtures("no_faults"),
+    pytest.mark.usefixtures("no_faults", "without_reports"),
     pytest.mark.filterwarnings("ignore:Your input ran out of data"),
 ]
 
@@ -138,7 +138,8 @@ def test_phases(monitor):
     class Slow(keras.layers.Identity):
         def call(self, hidden):
             clock.advance(2)
-            hidden.register_hook(lambda _: clock.advance(3))
+            if hidden.requires_grad:
+                hidden.register_hook(lambda _: clock.advance(3))
             return hidden * 2
 
     model = tiny_model(Slow())

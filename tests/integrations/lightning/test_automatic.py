@@ -51,8 +51,8 @@ def test_so_is_one_that_the_module_brings(switched_on):
 
 def test_unset_it_imports_next_to_nothing():
     code = (
-        "import sys; before = set(sys.modules); from stepwatch._autostart import callbacks; "
-        "print(callbacks(), *sorted(m for m in set(sys.modules) - before if m.startswith('stepwatch.')))"
+        "import sys; from stepwatch._autostart import callbacks; "
+        "print(callbacks(), *sorted(m for m in sys.modules if m.startswith('stepwatch.')))"
     )
     added, *modules = run_python(["-c", code], env={"STEPWATCH": ""}).output.split()
     assert added == "[]"

@@ -115,7 +115,8 @@ def test_the_summary_accounts_for_the_wall_time(log):
     totals = {phase: 40 * cost for phase, cost in COSTS.items()} | {"validation": 140}
     totals["forward"] += 200
     assert end["wall_seconds"] == sum(totals.values()) == run.monitor.progress.elapsed_seconds
-    assert end["phase_seconds"] == totals
+    # What follows the last step belongs to no step.
+    assert end["phase_seconds"] == totals | {"other": 39 * COSTS["other"]}
     assert end["productive_share"] == pytest.approx((200 + 40 * 9) / 940)
     assert log.having("fit finished after 15m40s, 60% productive: forward 30%, other")
 

@@ -48,8 +48,7 @@ def test_two_ranks_name_the_slow_loader_and_then_the_hang(tmp_path):
     ranks = run_ranks(["-m", "tests.integrations.transformers.two_ranks_job"], cwd=tmp_path)
     output = ranks[0].output + ranks[1].output
     assert "STRAGGLER: rank 1, data" in output, output
-    assert any("in data" in line and "in hang" in line for line in output.splitlines()), output
-    assert "STALL culprit: rank 1" in output
+    assert "in hang" in output.partition("STALL culprit: rank 1, in data")[2], output
     assert "training goes on" not in output
     assert windows()[0]["straggler"]["rank"] == 1
     assert events("end")[0]["communication"] is not None

@@ -14,7 +14,7 @@ SLOW, HUNG = Path("slow"), Path("hung")
 
 
 def has_named_the_hang():
-    return any("in hang" in path.read_text() for path in Path().rglob("stalls/*.json"))
+    return any("in hang" in path.read_text() for path in Path().rglob("stalls/*.txt"))
 
 
 def hang():

@@ -12,6 +12,8 @@ from stepwatch.runtime.host import pid_namespace
 from tests.reports.made_up import BEGAN, LATER_RUN, RUN, MadeUpRun
 from tests.support.clock import FakeClock
 
+HERE = {"host": socket.gethostname(), "pid_namespace": pid_namespace()}
+
 
 @pytest.fixture
 def clock():
@@ -65,7 +67,7 @@ def test_a_host_whose_clock_is_behind_is_not_called_dead(tmp_path, clock):
 
 
 def test_a_process_that_is_gone_is_dead_at_once(tmp_path, clock, ended_pid):
-    sight = follow(MadeUpRun(tmp_path, host=socket.gethostname(), pid=ended_pid), clock).look()
+    sight = follow(MadeUpRun(tmp_path, pid=ended_pid, **HERE), clock).look()
     assert health(sight).startswith("DEAD: ")
     assert f"process {ended_pid} on" in health(sight)
 
@@ -77,7 +79,7 @@ def test_a_containers_process_id_says_nothing_here(tmp_path, clock, ended_pid):
 
 
 def test_a_process_that_exists_and_writes_nothing_is_frozen_never_dead(tmp_path, clock):
-    follower = follow(MadeUpRun(tmp_path, host=socket.gethostname(), pid=os.getpid()), clock)
+    follower = follow(MadeUpRun(tmp_path, pid=os.getpid(), **HERE), clock)
     assert conditions(follower, clock, 1, 30, 10_000) == ["running", "frozen", "frozen"]
 
 
