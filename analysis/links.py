@@ -81,12 +81,12 @@ def communication_matrix(
     for rows in split_by(modelled, split.group, split.operation):
         timed = table.timed(rows)
         timed_share = split.size[timed].sum() / split.size[rows].sum()
-        time = split.transfer[timed].sum()
-        for pair, size in _pattern(table, rows):
+        transfer = float(split.transfer[timed].sum())
+        for pair, sent in _pattern(table, rows):
             cell = cells[pair, "modelled"]
-            cell.size += size
-            cell.timed_size += size * timed_share
-            cell.time += time
+            cell.size += sent
+            cell.timed_size += sent * timed_share
+            cell.time += transfer
             cell.slow |= int(split.group[rows[0]]) in slow_groups
     return [
         Link(

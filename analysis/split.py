@@ -57,4 +57,4 @@ class Split:
     def operation_name(self, collective: int) -> str:
         if self.paired[collective]:
             return "send_recv"
-        return self.calls.operations[self.operation[collective]]
+        return self.calls.operations[int(self.operation[collective])]

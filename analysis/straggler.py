@@ -31,6 +31,7 @@ class Lateness(NamedTuple):
     rank: int
     victims: list[int]
     late_us: float  # What a rank that waited for it lost, on average.
+    held_us: float  # The part of that which its own compute did not hide.
     saving_us: float  # The most that the job could gain.
     steps_late: int
     steps: int
@@ -72,9 +73,11 @@ def find_straggler(split: Split, blame: Blame, times: dict[int, RankTime]) -> La
     if not (steady or one_off):
         return None
     # The job can get no faster than its busiest other rank.
-    saving = min(float(total.min()), float(suffered.max()))
+    exposed = [length(times[rank].comm) - length(times[rank].busy_in_comm) for rank in victims]
+    saving = min(float(total.min()), float(suffered.max()), *exposed)
+    held = min(late, sum(exposed) / len(exposed))
     steps_late = int((excess > 0.25 * excess.mean()).sum())
-    return Lateness(top, victims, late, saving, steps_late, len(excess))
+    return Lateness(top, victims, late, held, saving, steps_late, len(excess))
 
 
 def _waits_per_step(times: list[RankTime], split: Split) -> Floats:

@@ -97,7 +97,7 @@ class Findings:
             evidence.append(f"it was late in {lateness.steps_late} of {lateness.steps} steps")
         headline = (
             f"rank {rank}{host} holds up {rank_list(lateness.victims)} "
-            f"by {self._each_step(lateness.late_us)}"
+            f"by {self._each_step(lateness.held_us)}"
         )
         tips = advice.FOR_STRAGGLER.get(doing[0].name if doing else "", advice.FOR_ANY_STRAGGLER)
         tips = [f"on rank {rank}, {tips[0]}", *tips[1:]]

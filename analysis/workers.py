@@ -130,11 +130,15 @@ def _in_interpreters(paths: list[str], count: int) -> Iterator[Outcome]:
             return Unreadable(path=path, reason=f"its reader ended with status {status}")
         return outcome
 
+    def kill_children() -> None:
+        for child in list(children.values()):
+            child.kill()
+
     with ExitStack() as stack:  # Unwinds from the last to the first.
         threads = ThreadPoolExecutor(count, "stepwatch-read")
         stack.callback(lambda: [_end(child) for child in children.values()])
         stack.callback(threads.shutdown)
-        stack.callback(lambda: [child.kill() for child in list(children.values())])
+        stack.callback(kill_children)
         stack.callback(threads.shutdown, wait=False, cancel_futures=True)
         for future in as_completed([threads.submit(ask, path) for path in paths]):
             yield future.result()

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from ..runtime import phases
 from ..runtime.arguments import number, optional_callable, optional_folder, whole_number
@@ -51,7 +51,7 @@ class BaseMonitor(Portable):
     """
 
     _user_callables = ("update_progress_callback", "sinks", "on_stall")
-    _live = ("_run",)
+    _live: ClassVar[tuple[str, ...]] = ("_run",)
     _clock: Callable[[], float] | None = None
 
     def __init__(

@@ -69,8 +69,7 @@ def default_store() -> Any:
 
 def own_connection(shared: Any) -> Any:
     """A connection of our own, since a call on the shared one holds up the job's calls."""
-    import torch.distributed as dist
-
+    dist = sys.modules["torch.distributed"]
     if hasattr(shared, "clone"):
         raw = shared.clone()
         raw.set_timeout(_TIMEOUT)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Generator, Iterator
 from itertools import chain
 
-from isal import igzip_lib, isal_zlib
+from isal import igzip_lib
 
 from ..errors import InputError
 
@@ -109,7 +109,7 @@ def _inflate(path: str, stored: Iterator[bytes], size: int, notes: Counter[str])
                 return
         try:
             chunk = member.decompress(data, size)
-        except isal_zlib.error as error:
+        except igzip_lib.IsalError as error:  # type: ignore[misc]
             if not written:
                 raise InputError(f"{path}: the gzip data is damaged") from error
             notes[BROKEN_GZIP] = 1

@@ -66,7 +66,7 @@ def _run_ranks(folder: Path) -> int:
             ranks.append(cleanup.enter_context(subprocess.Popen(command, env=own)))
             cleanup.callback(ranks[-1].kill)
 
-        from torch.distributed import TCPStore
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         store = TCPStore(
             "127.0.0.1",

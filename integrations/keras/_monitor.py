@@ -127,7 +127,7 @@ class TimeMonitor(BaseMonitor, keras.callbacks.Callback):  # type: ignore[misc]
             still_running=liveness_of(function),
             sinks=sinks_from_environment(self.sinks),
         )
-        self._round_undo = self._run and self._run.undo.enter_context(ExitStack())
+        self._round_undo = self._run.undo.enter_context(ExitStack()) if self._run else None
 
     def _begin_round(self, stage: str, function: str) -> None:
         close_abandoned_runs()

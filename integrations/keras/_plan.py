@@ -56,7 +56,7 @@ def passes_of(function: str, model: Any, params: Mapping[str, Any] | None) -> Pa
     """Of the data that the calling `fit`, `evaluate` or `predict` goes through."""
     per_execution = getattr(model, "steps_per_execution", None) or 1
     called, variables = calling_locals("keras", function)
-    iterator = variables.get("epoch_iterator")
+    iterator: Any = variables.get("epoch_iterator")
     if hasattr(iterator, "data_adapter") and hasattr(iterator, "steps_per_epoch"):
         return Passes(iterator.steps_per_epoch, iterator.data_adapter.num_batches, per_execution)
     if called:

@@ -24,14 +24,17 @@ __all__ = [
     "SinkError",
     "WebhookSink",
 ]
+_SWITCHES: dict[str, type[ArgoSink | KubeflowSink]] = {
+    _argo.FILE_VARIABLE: ArgoSink,
+    _kubeflow.URL_VARIABLE: KubeflowSink,
+}
 
 
 def sinks_from_environment(besides: Iterable[object] = ()) -> list[Callable[[Progress], None]]:
     """The sinks that this pod's environment switches on, except kinds already in `besides`."""
     given = list(besides)
-    switches = [(_argo.FILE_VARIABLE, ArgoSink), (_kubeflow.URL_VARIABLE, KubeflowSink)]
     return [
         kind()
-        for variable, kind in switches
+        for variable, kind in _SWITCHES.items()
         if os.environ.get(variable) and not any(isinstance(sink, kind) for sink in given)
     ]

@@ -1,6 +1,6 @@
 """Prefect: a progress bar among the artifacts of the current flow or task run."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from ...analysis.words import duration
@@ -46,7 +46,7 @@ class PrefectSink(ClientSink[_Run]):
         from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 
         # Prefect's own retries take a minute, and would deliver a state that old.
-        changes = {
+        changes: dict[Any, Any] = {
             settings.PREFECT_API_URL: target.api_url.reveal(),
             settings.PREFECT_CLIENT_MAX_RETRIES: 0,
         }

@@ -22,7 +22,7 @@ from ..sinks import KubeflowSink, sinks_from_environment
 from ._plan import FRAMEWORK, TRAINING_LOOP, run_place, training_plan
 
 
-class TimeMonitor(BaseMonitor, TrainerCallback):  # type: ignore[misc]
+class TimeMonitor(BaseMonitor, TrainerCallback):
     __doc__ = BaseMonitor.__doc__
 
     _epoch = _epoch_step = _evaluations_under_way = 0

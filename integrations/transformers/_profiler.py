@@ -12,7 +12,7 @@ from ...runtime.guard import guarded
 from ._plan import FRAMEWORK, TRAINING_LOOP, run_place
 
 
-class ScheduledProfiler(scheduled_profiler.ScheduledProfiler, TrainerCallback):  # type: ignore[misc]
+class ScheduledProfiler(scheduled_profiler.ScheduledProfiler, TrainerCallback):
     __doc__ = scheduled_profiler.ScheduledProfiler.__doc__
 
     @guarded

@@ -119,7 +119,7 @@ def _of_the_others(values: Table) -> Table:
     """For each rank (row), the lower median of the other ranks."""
     middle = (len(values) - 2) // 2
     ordered = np.partition(values, (middle, middle + 1), axis=0)
-    return np.where(values > ordered[middle], ordered[middle], ordered[middle + 1])
+    return np.asarray(np.where(values > ordered[middle], ordered[middle], ordered[middle + 1]))
 
 
 def _stands_out(excess: Table, least: Table, blocks: int, average: Any) -> NDArray[np.bool_]:

@@ -113,3 +113,13 @@ def test_the_chance_of_noise_agrees_with_a_table_of_students_t(steps, t):
     differences = spread / spread.std(ddof=1) + t / math.sqrt(steps)
     waits = np.array([np.zeros(steps), differences])
     assert _chance_of_noise(waits) == pytest.approx(0.05, abs=1e-4)
+
+
+def test_waiting_that_compute_hides_is_not_promised_as_a_saving(tmp_path):
+    job = data_parallel(2, delays={1: 30_000}, buckets=1)
+    for call in job.calls[0]:  # Rank 0 computes beside the first 10 ms of each wait.
+        job.works[0].append(("aten::mm", call.start, call.start + 10_000))
+    window = window_of(job, tmp_path)
+    assert window.straggler.caused_wait_us == pytest.approx(3 * 30_000)
+    assert window.verdict.saving_us_per_step == pytest.approx(20_000, rel=0.03)
+    assert "by 20 ms per step" in window.verdict.headline
