@@ -101,8 +101,6 @@ def train_in_lightning(trap, options):
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
             trap.at("hook", batch_idx)()
-            if batch_idx == trap.fault.batch and trap.fault.how == "clog" and not trap.is_here:
-                faults.unclogged_part()
             if batch_idx == trap.fault.batch and trap.fault.place == "checkpoint":
                 self.trainer.save_checkpoint(trap.folder / "weights.ckpt")
 

@@ -3,10 +3,11 @@
 import ctypes
 import os
 import shlex
-import threading
 import time
 from dataclasses import dataclass
 from functools import partial
+
+import torch
 
 WORLD_SIZE = 3
 STALL_SECONDS = 2.0
@@ -57,7 +58,7 @@ FAULTS = (
     Fault("GIL", "forward", "gil", "frozen", ("holds the GIL", " in forward (host")),
     Fault("frozen rank", "forward", "freeze", "frozen", ("is stopped",)),
     Fault("frozen store host", "forward", "freeze", "frozen", ("hosts the store",), ranks=(0,)),
-    Fault("stuck transport", "hook", "clog", "collective", ("all 3 ranks wait in",)),
+    Fault("all wait in recv", "hook", "recv", "collective", ("all 3",), EVERY_RANK, aborts=True),
     Fault("loader ends early", "data", "run out", "left", ("left the loop",), aborts=True),
     Fault("extra collective", "forward", "broadcast", "mismatch", ("broadcast",), aborts=True),
     Fault("frozen, abort", "forward", "freeze", "frozen", ("is stopped",), aborts=True),
@@ -99,8 +100,9 @@ class Trap:
             return partial(time.sleep, work)
         if batch == fault.batch:
             self.mark_sprung()
+            self.is_here = fault.is_of_pace  # Each validation has a batch of that number.
         if fault.is_of_pace:
-            share = {"straggler": 0.2, "slowdown": 0.5, "data_bound": 2.0}[fault.cause]
+            share = {"straggler": 0.2, "slowdown": 1.0, "data_bound": 2.0}[fault.cause]
             return partial(time.sleep, work + share * seconds)
         return self._spring()
 
@@ -127,11 +129,9 @@ class Trap:
                 return partial(os.system, stop)
             case "export":
                 return self._export
-            case "clog":
-                return partial(clog_gloo, wait)
+            case "recv":
+                return partial(torch.distributed.recv, torch.ones(3))
             case "broadcast":
-                import torch
-
                 return partial(torch.distributed.broadcast, torch.ones(3), 0)
         raise ValueError(self.fault.how)
 
@@ -142,28 +142,3 @@ class Trap:
         with run.signals.busy("profiler export"):
             ctypes.PyDLL(None).sleep(int(PAUSE_SECONDS))
         run.close()
-
-
-def clog_gloo(wait):
-    """Occupy both of the default group's worker threads, so its next collective never moves.
-
-    The other ranks must run two barriers now too, and `unclogged_part` does that.
-    """
-    import torch.distributed as dist
-
-    for _ in range(2):
-        taken = threading.Event()
-        work = dist.barrier(async_op=True)
-        work.get_future().then(lambda _, taken=taken: (taken.set(), os.system(wait)))
-        dist.distributed_c10d._get_default_store().add("clog", 1)
-        taken.wait()
-
-
-def unclogged_part():
-    import torch.distributed as dist
-
-    store = dist.distributed_c10d._get_default_store()
-    for count in (1, 2):
-        while store.add("clog", 0) < count:  # Joining sooner would run the callback inline.
-            time.sleep(0.01)
-        dist.barrier()

@@ -30,7 +30,7 @@ BLOCK = 50
 CALLBACKS = {
     "empty callback": pl.Callback,
     "TimeMonitor": TimeMonitor,
-    "ThroughputMonitor": lambda: ThroughputMonitor(batch_size_fn=len),
+    "ThroughputMonitor": lambda: ThroughputMonitor(batch_size_fn=lambda batch: 1),
     "TQDMProgressBar": TQDMProgressBar,
 }
 
@@ -63,7 +63,7 @@ def fit(callback, steps, root):
         default_root_dir=root,
     )
     with contextlib.redirect_stdout(io.StringIO()):
-        trainer.fit(model, train_dataloaders=[torch.ones(1)] * steps)
+        trainer.fit(model, train_dataloaders=range(steps))
     own, whole = zip(*model.readings[2:], strict=True)
     blocks = [(later - earlier) / BLOCK for earlier, later in pairwise(own)]
     others = (whole[-1] - whole[0] - own[-1] + own[0]) / (len(blocks) * BLOCK)

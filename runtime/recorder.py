@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .communication import Communication
 from .device_timeline import DeviceTimeline
-from .phases import PROFILER, STEP_PHASES
+from .phases import PROFILER
 from .timeline import INTERRUPTION_ENDS, WAIT_BEGINS, WAIT_ENDS, Mark, Span, Step, Timeline
 from .timers import Clock, HostTimer, timer_for
 
@@ -99,10 +99,15 @@ class Recorder:
                 return label
         return self.position().phase
 
+    @property
+    def steps_done(self) -> int:
+        with self._reading:
+            return self._read().steps_done
+
     def position(self) -> Position:
         with self._reading:
             line = self._read()
-            return Position(line.phase, line.since, line.steps_done + (line.phase in STEP_PHASES))
+            return Position(line.phase, line.since, line.step)
 
     def usual_seconds(self, phase: str) -> float | None:
         """The median of the recent stays in a phase, so that one hang does not become usual."""

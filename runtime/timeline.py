@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .phases import SETUP, STEP_PHASES
+from .phases import DATA, FORWARD, OTHER, SETUP, STEP_PHASES
 
 WAIT_BEGINS = "<wait>"
 WAIT_ENDS = "</wait>"
@@ -56,12 +56,19 @@ class Timeline:
         self._waiting_since: float | None = None
         self._seconds = list(_NO_WAITING)
         self._waited: list[float] | None = None
+        self._step_has_begun = True
+
+    @property
+    def step(self) -> int:
+        """The step in progress, from 1. Hooks that follow a step's end still carry its number."""
+        begun = self._step_has_begun or self.phase != OTHER
+        return self.steps_done + (self.phase in STEP_PHASES and begun)
 
     def read(self, marks: Iterable[Mark]) -> None:
         # This loop shares the interpreter with training, hence the local names.
         phase, since, counted = self.phase, self.since, self._counted_until
         seconds, stays, index_of = self._seconds, self.stays, _INDEX.get
-        index = index_of(phase)
+        index, begun = index_of(phase), self._step_has_begun
         for label, now in marks:
             if label is WAIT_BEGINS:
                 self._waiting_since = now
@@ -75,14 +82,18 @@ class Timeline:
             counted = now
             if isinstance(label, int):
                 self._end_step(label, now)
+                begun = False
                 continue
             stays[phase].append(now - since)
             if index is None:
                 self.spans.append(Span(phase, self.steps_done, since, now - since))
+            if not begun and label in (DATA, FORWARD):
+                begun = True
             if label is INTERRUPTION_ENDS:
                 label = self._phase_before
             self._phase_before, phase, since, index = phase, label, now, index_of(label)
         self.phase, self.since, self._counted_until = phase, since, counted
+        self._step_has_begun = begun
 
     def _end_wait(self, index: int | None, seconds: float) -> None:
         self._waiting_since = None

@@ -64,8 +64,7 @@ class Tracker:
 
     @property
     def train_step(self) -> int:
-        position = self._recorder.position()
-        return position.step - (position.phase in phases.STEP_PHASES)
+        return self._recorder.steps_done
 
     @property
     def batches_seen(self) -> int:

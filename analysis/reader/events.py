@@ -23,6 +23,7 @@ from .stream import DECODE_ERRORS
 from .timeline import Longest, Stretches
 
 BAD_TIMES = "skipped events whose times are impossible"
+MOST_OPERATOR_INTERVALS = 250_000  # For each thread. They would be most of the memory.
 
 _LATEST_US = 4e15  # The year 2096.
 _LONGEST_TRACE_US = 10 * 86400e6  # Kineto gives a time of 0 to what it failed to time.
@@ -85,7 +86,9 @@ class Events:
         self.reference_us: int | None = None  # Near enough for a float64 to be exact.
         self.marks: list[Mark] = []
         self.stretches: dict[Role, Stretches] = defaultdict(Stretches)
-        self.operators: dict[int, Stretches] = defaultdict(Stretches)  # By thread
+        self.operators: dict[int, Stretches] = defaultdict(  # By thread
+            lambda: Stretches(MOST_OPERATOR_INTERVALS)
+        )
         self.longest: dict[Role, Longest] = defaultdict(Longest)
         self.threads = _Memo(lambda _: len(self.threads))
         self._rows: dict[Role, list[Rows]] = defaultdict(list)

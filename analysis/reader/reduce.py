@@ -120,6 +120,8 @@ def _compute(events: Events) -> tuple[Literal["kernels", "operators"] | None, In
     # With NCCL the operators only queue work for a GPU, of which this trace shows nothing.
     if not events.operators or len(events.rows(Role.NCCL)):
         return None, no_intervals()
+    if any(thread.was_packed for thread in events.operators.values()):
+        events.notes["has too many operators to keep apart, so their overlap is approximate"] = 1
     return "operators", operator_time(events)
 
 

@@ -79,6 +79,15 @@ def test_steps_are_numbered_from_a_resume_and_by_their_batches(recorder):
     assert recorder.position().step == recorder.drain()[0][0].number == 44
 
 
+def test_a_hook_after_a_step_carries_that_steps_number(recorder):
+    step(recorder)
+    numbers = []
+    for phase in ("other", "checkpoint", "other", "data", "other"):
+        recorder.enter(phase)
+        numbers.append(recorder.position().step)
+    assert numbers == [1, 1, 1, 2, 2]
+
+
 def test_one_hang_does_not_become_the_usual_time(recorder):
     assert recorder.usual_seconds("data") is None
     spend(recorder, ("data", 1), ("data", 900), ("data", 1), ("forward", 5))

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from stepwatch.analysis.errors import InputError
-from stepwatch.analysis.reader import source
+from stepwatch.analysis.reader import events, source
 from stepwatch.analysis.summary import summarize
-from tests.analysis.reader.traces import kineto_text, launched, read_bytes, training
+from tests.analysis.reader.traces import kineto_text, launched, operator, read, read_bytes, training
 
 CLEAN = kineto_text(training())
 OPENING = CLEAN[: CLEAN.index(b"my block")]
@@ -67,3 +67,15 @@ def test_memory_is_a_fraction_of_the_file(as_large):
     finally:
         tracemalloc.stop()
     assert peak < len(text) / 2
+
+
+def test_too_many_operators_are_packed_at_the_same_length_and_within_their_step(monkeypatch):
+    monkeypatch.setattr(events, "MOST_OPERATOR_INTERVALS", 100)
+    starts = [10_000 * step + 10 * index for step in range(4) for index in range(50)]
+    summary = read([operator("aten::mm", start, 7) for start in starts])
+    assert len(summary.compute) < 100
+    lengths = summary.compute[:, 1] - summary.compute[:, 0]
+    assert [lengths[summary.compute[:, 0] // 10_000 == step].sum() for step in range(4)] == [
+        350
+    ] * 4
+    assert "overlap is approximate" in summary.warnings[0]
