@@ -1,22 +1,23 @@
 """What a callback adds to a Lightning step, and the monitor's memory over a million steps.
 
-Short fits alternate between the callbacks, so that a drift of the machine meets all alike. The
-training thread's CPU time is taken over blocks of 50 steps, each with one logging step. The CPU
-time of all other threads is added, from the first block to the last.
+The cost is a hundredth of a step, and a machine's speed drifts by more. So two Trainers, one with
+the callback and one with an empty one, take turns on one core, 50 steps at a time, and the CPU
+times of their training threads are compared. The CPU time of the callback's other threads comes
+from a fit of its own, since they would also work during the other Trainer's turns.
 """
 
 import argparse
 import contextlib
 import io
 import logging
-import random
-import statistics
+import multiprocessing
+import os
 import tempfile
 import time
 import warnings
-from itertools import pairwise
 
 import lightning.pytorch as pl
+import numpy as np
 import psutil
 import torch
 from lightning.pytorch.callbacks import ThroughputMonitor, TQDMProgressBar
@@ -38,55 +39,70 @@ CALLBACKS = {
 class Smallest(pl.LightningModule):
     flops_per_batch = 1
 
-    def __init__(self):
+    def __init__(self, turns):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(1))
-        self.readings = []
+        self.turns = turns
 
     def training_step(self, batch, batch_idx):
         if batch_idx % BLOCK == 0:
-            self.readings.append((time.thread_time(), time.process_time()))
+            self.turns.send((time.thread_time(), time.process_time()))
+            self.turns.recv()
         return self.weight.sum()
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.0)
 
 
-def fit(callback, steps, root):
-    """Microseconds per step on the training thread, and on all others."""
-    model = Smallest()
+def fit(name, turns, blocks, root):
     trainer = quiet_trainer(
-        callbacks=[callback],
+        callbacks=[CALLBACKS[name]()],
         max_epochs=1,
         logger=DummyLogger(),
-        enable_progress_bar=isinstance(callback, TQDMProgressBar),
+        enable_progress_bar=name == "TQDMProgressBar",
         default_root_dir=root,
     )
     with contextlib.redirect_stdout(io.StringIO()):
-        trainer.fit(model, train_dataloaders=range(steps))
-    own, whole = zip(*model.readings[2:], strict=True)
-    blocks = [(later - earlier) / BLOCK for earlier, later in pairwise(own)]
-    others = (whole[-1] - whole[0] - own[-1] + own[0]) / (len(blocks) * BLOCK)
-    return statistics.median(blocks) * 1e6, others * 1e6
+        trainer.fit(Smallest(turns), range(blocks * BLOCK))
 
 
-def compare(rounds, steps, root):
-    times = {name: [] for name in CALLBACKS}
-    for turn in range(rounds):
-        for name in random.Random(turn).sample(list(CALLBACKS), len(CALLBACKS)):
-            times[name].append(fit(CALLBACKS[name](), steps, root))
-    empty = times.pop("empty callback")
-    print(f"A step with an empty callback: {statistics.median(own for own, _ in empty):.0f} µs")
+def in_turns(names, blocks, root):
+    """For each callback, the µs per step on its training thread and on all, after a warm-up."""
+    forking, ends, processes = multiprocessing.get_context("fork"), [], []
+    for name in names:
+        ours, theirs = forking.Pipe()
+        ends.append(ours)
+        processes.append(
+            forking.Process(target=fit, args=(name, theirs, blocks, root), daemon=True)
+        )
+        processes[-1].start()
+    readings = [[end.recv() for end in ends]]
+    for _ in range(blocks - 1):
+        readings.append([end.send(None) or end.recv() for end in ends])
+    for end, process in zip(ends, processes, strict=True):
+        end.send(None)
+        process.join(60)
+    measured = np.array(readings[blocks // 3 :])
+    return (measured[-1] - measured[0]) / ((len(measured) - 1) * BLOCK) * 1e6
+
+
+def compare(rounds, blocks, root):
+    pairs = np.array(
+        [
+            [in_turns(["empty callback", name], blocks, root)[:, 0] for name in CALLBACKS]
+            for _ in range(rounds)
+        ]
+    )
+    print(f"A step takes {np.median(pairs[:, :, 0]):.0f} µs. Medians of {rounds} rounds:")
     print(
         f"{'µs added per step':20}{'training thread':>17}{'(quartiles)':>16}{'other threads':>15}"
     )
     added = {}
-    for name, taken in times.items():
-        own = [mine[0] - base[0] for mine, base in zip(taken, empty, strict=True)]
-        low, middle, high = statistics.quantiles(own, n=4)
-        others = max(statistics.mean(each[1] for each in taken), 0)
-        added[name] = middle + others
-        print(f"{name:20}{middle:17.1f}{f'({low:.1f}, {high:.1f})':>16}{others:15.1f}")
+    for name, (empty, own) in zip(CALLBACKS, pairs.transpose(1, 2, 0), strict=True):
+        low, middle, high = np.percentile(own - empty, [25, 50, 75])
+        ((alone, whole),) = in_turns([name], 2 * blocks, root)
+        added[name] = middle + whole - alone
+        print(f"{name:20}{middle:17.1f}{f'({low:.1f}, {high:.1f})':>16}{abs(whole - alone):15.1f}")
     ratio = added["TimeMonitor"] / added["ThroughputMonitor"]
     print(f"TimeMonitor / ThroughputMonitor: {ratio:.2f} (target: at most 0.5)")
 
@@ -107,11 +123,11 @@ def main():
     parser.add_argument("--quick", action="store_true")
     quick = parser.parse_args().quick
     warnings.simplefilter("ignore")
-    for name in ("stepwatch", "lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)
     torch.set_num_threads(1)
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     with tempfile.TemporaryDirectory() as root:
-        compare(4 if quick else 60, 1500, root)
+        compare(2 if quick else 11, 75, root)
         memory(50_000 if quick else 1_000_000, root)
 
 

@@ -202,6 +202,7 @@ class BaseMonitor(Portable):
         run = open_run(
             self, root=root, output_dir=self.output_dir, rank=rank, world_size=world_size
         )
+        recorder.may_fold = run.world_size == 1
         histories = self.step_history, self.epoch_history
         tracker = Tracker(recorder, stage, run.id, *histories, steps_before)
         self._run = monitored = MonitoredRun(self, run, recorder, tracker, still_running)

@@ -20,7 +20,7 @@ from ..runtime.host import pid_namespace
 from ..runtime.log import info
 from ..runtime.pace.watch import PaceWatch
 from ..runtime.progress import Alert, Progress, State
-from ..runtime.progress_text import progress_line, summary_lines
+from ..runtime.progress_text import logger_figures, progress_line, summary_lines
 from ..runtime.recorder import Recorder
 from ..runtime.run import Run
 from ..runtime.stalls.watch import StallWatch
@@ -30,8 +30,10 @@ from .closing import close_run
 if TYPE_CHECKING:
     from .monitor import BaseMonitor
 
-_TICK_SECONDS = 0.1
+_TICK_SECONDS = 0.5
+_TICK_SECONDS_WITH_PEERS = 0.1  # A straggler is named within 40 steps.
 _SHORTEST_TICK_SECONDS = 0.01
+_OLDEST_FIGURES_SECONDS = 1.0
 _ALERTS_KEPT = 20
 _open_runs: list[MonitoredRun] = []
 
@@ -69,7 +71,10 @@ class MonitoredRun:
         self._logged_at = recorder.clock()
         self._was_profiling = False
         self._closing = threading.RLock()
-        seconds = min(_TICK_SECONDS, monitor.progress_seconds, monitor.log_seconds)
+        self._figures: dict[str, float] = {}
+        self._figures_expire = -math.inf
+        seconds = _TICK_SECONDS_WITH_PEERS if run.has_store else _TICK_SECONDS
+        seconds = min(seconds, monitor.progress_seconds / 2, monitor.log_seconds / 2)
         self._ticker = Ticker("monitor", max(seconds, _SHORTEST_TICK_SECONDS), self.tick)
 
     @property
@@ -126,18 +131,13 @@ class MonitoredRun:
 
     @guarded
     def figures(self) -> dict[str, float]:
-        if not self.speaks:
-            return {}
-        progress = self.read().progress
-        values = {"percent": progress.percent, "eta_seconds": progress.eta_seconds}
-        if parts := progress.phase_seconds:
-            values["step_seconds"] = sum(parts.values())
-            values |= {f"{phase}_seconds": seconds for phase, seconds in parts.items()}
-        if ddp := self.recorder.communication:
-            values["comm_seconds"] = ddp.comm_seconds
-            values["comm_overlap_seconds"] = ddp.overlap_seconds
-            values["comm_exposed_seconds"] = ddp.exposed_seconds
-        return {f"stepwatch/{name}": value for name, value in values.items() if value is not None}
+        """The training thread asks, so those of the last moments are given again."""
+        now = self.recorder.clock()
+        if self.speaks and now >= self._figures_expire:
+            progress = self.read().progress
+            self._figures = logger_figures(progress, self.recorder.communication)
+            self._figures_expire = now + min(progress.elapsed_seconds / 4, _OLDEST_FIGURES_SECONDS)
+        return dict(self._figures)
 
     def send_first(self) -> None:
         """The training thread calls this once the plan is known, to say where the run begins."""
@@ -148,6 +148,7 @@ class MonitoredRun:
         if self.speaks:
             self._logged_at = self.recorder.clock()
             self._lines.append(self.read().progress)
+            self._ticker.wake()
 
     def tick(self) -> None:
         if self._is_abandoned():

@@ -31,7 +31,7 @@ class EventLog:
     def write(self, kind: str, **fields: object) -> None:
         event = {"format": FORMAT, "time": round(time.time(), 3), "kind": kind, **fields}
         self._unwritten.append(msgspec.json.encode(event) + b"\n")
-        if self._folder.is_local or kind != "pace":
+        if kind != "pace":
             self._ticker.wake()
 
     def close(self, wait_seconds: float = 5.0) -> None:

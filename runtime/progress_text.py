@@ -1,4 +1,4 @@
-"""A run's progress, and where its time went, as lines for the job log."""
+"""A run's progress, and where its time went, for the job log and the framework's logger."""
 
 from __future__ import annotations
 
@@ -60,6 +60,18 @@ def summary_lines(
             line += f", {duration(communication.exposed_seconds)} of it not hidden behind backward"
         lines.append(line)
     return lines
+
+
+def logger_figures(progress: Progress, communication: Communication | None) -> dict[str, float]:
+    values = {"percent": progress.percent, "eta_seconds": progress.eta_seconds}
+    if parts := progress.phase_seconds:
+        values["step_seconds"] = sum(parts.values())
+        values |= {f"{phase}_seconds": seconds for phase, seconds in parts.items()}
+    if communication:
+        values["comm_seconds"] = communication.comm_seconds
+        values["comm_overlap_seconds"] = communication.overlap_seconds
+        values["comm_exposed_seconds"] = communication.exposed_seconds
+    return {f"stepwatch/{name}": value for name, value in values.items() if value is not None}
 
 
 def _out_of(count: int, total: int | None) -> str:

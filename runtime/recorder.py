@@ -3,19 +3,18 @@
 import statistics
 import threading
 import time
-from collections import deque
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .communication import Communication
 from .device_timeline import DeviceTimeline
+from .folding import fold
 from .phases import PROFILER
-from .timeline import INTERRUPTION_ENDS, WAIT_BEGINS, WAIT_ENDS, Mark, Span, Step, Timeline
+from .timeline import INTERRUPTION_ENDS, WAIT_BEGINS, WAIT_ENDS, Span, Step, Timeline
 from .timers import Clock, HostTimer, timer_for
 
 __all__ = ["Position", "Recorder", "Span", "Step"]
 
-_MOST_UNREAD = 1_000_000
 _SIGNS = (WAIT_BEGINS, WAIT_ENDS, INTERRUPTION_ENDS)
 
 
@@ -35,14 +34,17 @@ class Recorder:
 
     def __init__(self, clock: Clock = time.monotonic) -> None:
         self.clock = clock
+        self.may_fold = False
+        """Whether very short steps may be read many at a time. Not if ranks compare theirs."""
         self.communication: Communication | None = None
         """The newest figures of DDP's reducer."""
-        self._marks: deque[Mark] = deque(maxlen=_MOST_UNREAD)
+        # Labels and times in turn. Kept as pairs, they would keep the garbage collector busy.
+        self._marks: list[Any] = []
         self._timeline = Timeline(clock())
         self._device: DeviceTimeline | None = None
         self._reading = threading.RLock()
         self._interrupted = False
-        note = self._marks.append
+        note = self._marks.extend
 
         def enter(phase: str) -> None:
             note((phase, clock()))
@@ -59,7 +61,7 @@ class Recorder:
         if isinstance(timer, HostTimer):
             return
         self._device = DeviceTimeline(timer)
-        note, clock, stamp = self._marks.append, self.clock, self._device.stamp
+        note, clock, stamp = self._marks.extend, self.clock, self._device.stamp
 
         def enter(phase: str) -> None:
             note((phase, clock()))
@@ -94,7 +96,7 @@ class Recorder:
     def phase_now(self) -> str:
         """`position().phase` for the training thread, which as a rule needs no lock for it."""
         with suppress(IndexError):
-            label = self._marks[-1][0]
+            label = self._marks[-2]
             if isinstance(label, str) and label not in _SIGNS:
                 return label
         return self.position().phase
@@ -123,11 +125,17 @@ class Recorder:
             return (self._device.retime(steps, final) if self._device else steps), spans
 
     def _sign(self, sign: str) -> None:
-        self._marks.append((sign, self.clock()))
+        self._marks.extend((sign, self.clock()))
         if self._device:
             self._device.stamp(sign, False)
 
     def _read(self) -> Timeline:
-        take = self._marks.popleft
-        self._timeline.read([take() for _ in range(len(self._marks))])
+        count = len(self._marks)
+        labels, times = self._marks[:count:2], self._marks[1:count:2]
+        del self._marks[:count]
+        if self.may_fold and not self._device:
+            for piece, is_folded in fold(labels, times):
+                self._timeline.read(piece, keep_stays=not is_folded)
+        else:
+            self._timeline.read(zip(labels, times, strict=True))
         return self._timeline

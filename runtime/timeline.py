@@ -64,7 +64,7 @@ class Timeline:
         begun = self._step_has_begun or self.phase != OTHER
         return self.steps_done + (self.phase in STEP_PHASES and begun)
 
-    def read(self, marks: Iterable[Mark]) -> None:
+    def read(self, marks: Iterable[Mark], keep_stays: bool = True) -> None:
         # This loop shares the interpreter with training, hence the local names.
         phase, since, counted = self.phase, self.since, self._counted_until
         seconds, stays, index_of = self._seconds, self.stays, _INDEX.get
@@ -84,7 +84,8 @@ class Timeline:
                 self._end_step(label, now)
                 begun = False
                 continue
-            stays[phase].append(now - since)
+            if keep_stays:
+                stays[phase].append(now - since)
             if index is None:
                 self.spans.append(Span(phase, self.steps_done, since, now - since))
             if not begun and label in (DATA, FORWARD):

@@ -5,7 +5,7 @@ Each is an attribute set on one of the Trainer's own objects, and is removed whe
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,15 +14,10 @@ from ...runtime import phases
 from ...runtime.guard import guarded
 from ...runtime.log import warn_once
 from .._intercept import intercept
-from ._base import LightningCallback
 
 if TYPE_CHECKING:
     from ._monitor import TimeMonitor
 
-IDLE_HOOKS = (
-    "on_before_zero_grad",
-    "on_validation_batch_start",
-)
 _COLLECTIVES = ("reduce", "broadcast", "barrier", "all_gather")
 
 
@@ -100,7 +95,7 @@ def mark_optimizer_ends(
 ) -> None:
     import torch
 
-    is_compiling = torch.compiler.is_compiling
+    is_compiling = torch.compiler.is_dynamo_compiling
 
     def step_has_ended(optimizer: Any, args: Any, kwargs: Any) -> None:
         if not is_compiling():
@@ -111,10 +106,13 @@ def mark_optimizer_ends(
             undo.callback(optimizer.register_step_post_hook(step_has_ended).remove)
 
 
-def skip_idle_hooks(undo: ExitStack, monitor: TimeMonitor) -> None:
-    """Lightning spends more on calling an empty hook than a mark costs, but passes over None."""
-    for name in IDLE_HOOKS:
-        if getattr(type(monitor), name) is getattr(LightningCallback, name):
+def skip_hooks(undo: ExitStack, monitor: TimeMonitor, owner: type, names: Iterable[str]) -> None:
+    """Lightning spends more on calling a hook than a mark costs, but passes over None.
+
+    Hooks that a subclass of `owner` has overridden are kept.
+    """
+    for name in names:
+        if getattr(type(monitor), name) is getattr(owner, name):
             _replace(undo, monitor, name, None)
 
 

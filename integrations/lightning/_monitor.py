@@ -16,12 +16,14 @@ from . import _marks, _plan
 from ._base import LightningCallback, run_place
 
 _CHECKPOINT_KEY = "stepwatch"
+_IDLE_HOOKS = ("on_before_zero_grad", "on_validation_batch_start", "on_after_backward")
 
 
 class TimeMonitor(BaseMonitor, LightningCallback):
     __doc__ = BaseMonitor.__doc__
 
     _live = (*BaseMonitor._live, "_trainer")
+    state_key = "TimeMonitor"  # Lightning's property is computed at every hook.
     _trainer: Any = None
     _restored: Any = None
     _after_batch = phases.DATA
@@ -92,7 +94,9 @@ class TimeMonitor(BaseMonitor, LightningCallback):
             _marks.mark_optimizer_ends(run.undo, trainer, self._enter, self._between_passes)
             if trainer.world_size > 1:
                 _marks.mark_waiting(run.undo, trainer, self)
-        _marks.skip_idle_hooks(run.undo, self)
+        # In automatic optimization, the optimizer or the batch's end follows backward at once.
+        idle = _IDLE_HOOKS if pl_module.automatic_optimization else _IDLE_HOOKS[:-1]
+        _marks.skip_hooks(run.undo, self, TimeMonitor, idle)
 
     @guarded
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -160,7 +164,7 @@ class TimeMonitor(BaseMonitor, LightningCallback):
 
     def _portable_state(self) -> dict[str, Any]:
         state = super()._portable_state()
-        return {name: value for name, value in state.items() if name not in _marks.IDLE_HOOKS}
+        return {name: value for name, value in state.items() if name not in _IDLE_HOOKS}
 
     def _begin(self, trainer: Any, stage: str, plan: Plan | None) -> None:
         trains = stage == "fit"

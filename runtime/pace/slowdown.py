@@ -87,8 +87,9 @@ class Slowdowns:
         if len(self._baseline) < 3:
             self._baseline.append(block)
             return None
-        before = np.median(self._baseline, axis=0)
-        spread = float(np.percentile(np.array(self._baseline)[:, WHOLE], 80))
+        ordered = np.sort(self._baseline, axis=0)  # Far cheaper than np.median and np.percentile.
+        before = ordered[len(ordered) // 2]
+        spread = ordered[len(ordered) * 4 // 5, WHOLE]
         is_slow = block[WHOLE] > max(
             before[WHOLE] * _SLOWER, before[WHOLE] + _LEAST_SECONDS, spread
         )

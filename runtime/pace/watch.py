@@ -63,8 +63,11 @@ class PaceWatch:
         if warm_up == len(steps):
             return
         table = table_of(steps[warm_up:], starved_share)
-        count, recent = self._recent
-        self._recent = (count + len(table), np.concatenate([recent, table])[-KEPT_STEPS:])
+        if self._run.has_store:
+            count, recent = self._recent
+            self._recent = (count + len(table), np.concatenate([recent, table])[-KEPT_STEPS:])
+        else:  # Steps that were folded count one by one.
+            table = table.repeat([step.batches for step in steps[warm_up:]], axis=0)
         if self._run.rank == 0 and not self._run.signals.profiling:
             self._judge_job(table)
 

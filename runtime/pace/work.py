@@ -1,5 +1,7 @@
 """A rank's recent steps as a small table, which is all that ranks tell each other of their pace."""
 
+from operator import sub
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,10 +20,8 @@ COLUMNS = STARVED + 1
 
 
 def table_of(steps: list[Step], starved_share: float) -> Table:
-    table = np.empty((len(steps), COLUMNS), np.float32)
-    phases = np.array([step.phases for step in steps])
-    table[:, OWN] = phases - np.array([step.waited for step in steps])
-    table[:, WHOLE] = phases.sum(axis=1)
-    table[:, STARVED] = table[:, WHOLE] * starved_share
-    table /= np.array([max(step.batches, 1) for step in steps], np.float32)[:, None]
-    return table
+    rows = [
+        (*map(sub, step.phases, step.waited), step.seconds, step.seconds * starved_share)
+        for step in steps
+    ]
+    return np.array(rows, np.float32) / np.array([[step.batches] for step in steps], np.float32)

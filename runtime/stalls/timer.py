@@ -33,7 +33,7 @@ class Limits:
 
     @property
     def tick_seconds(self) -> float:
-        return min(max(self.shortest / 10, 0.01), 0.2)
+        return min(max(self.shortest / 10, 0.01), 0.3)
 
     @property
     def poll_seconds(self) -> float:

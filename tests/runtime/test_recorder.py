@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from stepwatch.runtime import timers
@@ -93,6 +95,34 @@ def test_one_hang_does_not_become_the_usual_time(recorder):
     spend(recorder, ("data", 1), ("data", 900), ("data", 1), ("forward", 5))
     assert recorder.usual_seconds("data") == 1
     assert recorder.usual_seconds("forward") is None
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_folding_short_steps_keeps_totals_hiccups_spans_and_usual_times(seed):
+    def record(may_fold):
+        chance, recorder = random.Random(seed), Recorder(FakeClock(1e6))
+        recorder.may_fold = may_fold
+        for _ in range(400):
+            spend(recorder, *((phase, chance.uniform(1e-4, 4e-4)) for phase in ("data", "forward")))
+            if chance.random() < 0.01:
+                spend(recorder, (chance.choice(["backward", "forward"]), 1))
+            recorder.end_step()
+            spend(recorder, ("other", 1e-4), *[("validation", 1e-4)] * (chance.random() < 0.01))
+        steps, spans = recorder.drain()
+        totals = [sum(column) for column in zip(*(step.phases for step in steps), strict=True)]
+        slow = [step.number for step in steps if step.seconds > 0.5]
+        return (
+            len(steps),
+            totals,
+            (slow, spans, recorder.position()),
+            recorder.usual_seconds("data"),
+        )
+
+    plain, folded = record(False), record(True)
+    assert folded[0] < plain[0] == 400
+    assert folded[1] == pytest.approx(plain[1], abs=1e-6)
+    assert folded[2] == plain[2]
+    assert 1e-4 <= folded[3] <= 4e-4
 
 
 class FakeCuda:
