@@ -24,4 +24,6 @@ def table_of(steps: list[Step], starved_share: float) -> Table:
         (*map(sub, step.phases, step.waited), step.seconds, step.seconds * starved_share)
         for step in steps
     ]
-    return np.array(rows, np.float32) / np.array([[step.batches] for step in steps], np.float32)
+    table = np.array(rows, np.float32)
+    table /= np.array([[step.batches] for step in steps], np.float32)
+    return table
