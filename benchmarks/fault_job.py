@@ -163,6 +163,7 @@ def train_in_transformers(trap, options):
 
 
 def train_in_keras(trap, options):
+    os.environ["KERAS_BACKEND"] = "torch"
     import keras
 
     from stepwatch.integrations.keras import TimeMonitor

@@ -18,7 +18,8 @@ class RunFolder:
     """Names are relative and use forward slashes. Nothing is created before the first write."""
 
     def __init__(self, location: str | os.PathLike[str], run_id: str | None = None) -> None:
-        self.fs, self.root = fsspec.core.url_to_fs(os.fspath(location))
+        # On the shared instance, our writes would join the transaction of a Lightning checkpoint.
+        self.fs, self.root = fsspec.core.url_to_fs(os.fspath(location), skip_instance_cache=True)
         self.is_local = isinstance(self.fs, LocalFileSystem)
         self.location: str = self.root if self.is_local else os.fspath(location).rstrip("/")
         self._run_id = run_id

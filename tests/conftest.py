@@ -7,6 +7,7 @@ import pytest
 from tests.support.ranks import QUIET_ENVIRONMENT
 
 os.environ.update(QUIET_ENVIRONMENT)
+os.environ.setdefault("KERAS_BACKEND", "torch")
 
 
 def pytest_runtest_setup(item):

@@ -84,7 +84,7 @@ def _left_early(calls: Calls, send: Ints, receive: Ints) -> Flags:
     """Whether the send seems to have gone into a buffer, and the receive to have found it."""
     tolerance, taken = calls.tolerance[send], calls.duration[receive]
     return np.asarray(
-        (calls.start[send] <= calls.end[receive] + tolerance)
+        (calls.earliest(send) <= calls.end[receive] + tolerance)
         & (calls.duration[send] <= 0.8 * taken + tolerance)
         & (taken <= 2 * taken.min() + 10 * tolerance)
     )

@@ -69,6 +69,9 @@ class Calls:
         self.on_host = np.array([call.backend in HOST_BACKENDS for call in records], dtype=np.bool_)
 
         self.paired = self.is_any(POINT_TO_POINT)
+        # gloo starts to time a message once it is on its way, so it may have arrived by then.
+        issued = [call.start if call.issued is None else call.issued for call in records]
+        self._head_start: Floats = np.where(self.paired & self.on_host, self.start - issued, 0.0)
         self.rooted = self.is_any(ROOTED)
         self.synchronous: Flags = ~self.paired & ~self.rooted
         self.sends, self.receives = self.is_any({"send"}), self.is_any({"recv"})
@@ -91,6 +94,10 @@ class Calls:
             self.start[rows] += shifts[rank]
             self.end[rows] += shifts[rank]
 
+    def earliest(self, rows: Ints) -> Floats:
+        """The first moment at which the calls could have moved data."""
+        return self.start[rows] - self._head_start[rows]
+
     def end_gap(self, first: Ints, second: Ints, shift: float = 0.0) -> Floats:
         """How far apart the calls end, with `shift` added to the times of the first."""
         return np.abs(self.end[first] + shift - self.end[second])
@@ -98,7 +105,7 @@ class Calls:
     def meet(self, first: Ints, second: Ints, shift: float = 0.0) -> Flags:
         """Whether the calls could be one collective, which runs on all its ranks at some moment."""
         overlap = np.minimum(self.end[first] + shift, self.end[second]) - np.maximum(
-            self.start[first] + shift, self.start[second]
+            self.earliest(first) + shift, self.earliest(second)
         )
         # Kernels run back to back, so a sliver of overlap is clock error. A host thread can be
         # descheduled for most of its call, so there a sliver is all that can be asked.

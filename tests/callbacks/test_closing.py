@@ -63,7 +63,7 @@ def test_a_full_disk_costs_one_warning(folder, log, monkeypatch):
     monkeypatch.setattr(RunFolder, "write_bytes", full)
     close_run(recorded_run(folder))
     [warning] = log.warnings
-    assert "report.html failed (OSError: No space left on device)" in warning
+    assert f"{folder} failed (OSError: No space left on device)" in warning
     assert log.lines[-1] == f"stepwatch: results in {folder}"
 
 

@@ -3,6 +3,7 @@ import os
 import threading
 from pathlib import Path
 
+import fsspec
 import pytest
 
 from stepwatch.runtime.run import open_run
@@ -90,3 +91,12 @@ def test_the_store_never_waits_for_a_missing_key():
     assert store.get_many(list("abcde")) == [b"a", None, b"c", None, b"e"]
     assert [store.set_if_absent("id", value) for value in (b"1", b"2")] == [b"1", b"1"]
     assert server.get("ours/a") == b"a"
+
+
+@pytest.mark.parametrize("location", ["run", "memory://in-a-transaction"])
+def test_writes_stay_out_of_a_checkpoints_transaction(location):
+    folder = RunFolder(location)
+    with fsspec.core.url_to_fs(location)[0].transaction as checkpoint:
+        folder.write_bytes("ours", b"whole")
+        assert not checkpoint.files
+    assert folder.read_bytes("ours") == b"whole"

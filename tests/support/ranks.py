@@ -19,7 +19,6 @@ QUIET_ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    "KERAS_BACKEND": "torch",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "OMP_NUM_THREADS": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 
 import pytest
 
+from stepwatch import analyze
 from stepwatch.analysis.analyze import analyze_summaries
 from stepwatch.analysis.matching.match import match
 from stepwatch.analysis.summary import Collective, RankSummary, Step, Transfer, summarize
@@ -238,3 +239,19 @@ def test_sends_without_peers_are_paired_by_time(tmp_path):
         path.write_text(json.dumps(trace))
     found, true = found_and_true(job, paths)
     assert found == true
+
+
+def test_a_gloo_send_that_is_timed_only_after_its_message_arrived_still_matches(tmp_path):
+    job = Job(2, "gloo")
+    for _ in range(3):
+        with job.step():
+            job.work(100, extra={0: 50_000})
+            job.send(0, 1, transfer=50)
+    sender = job.write(tmp_path, host=lambda rank: "node")[0]
+    trace = json.loads(sender.read_text())
+    for event in trace["traceEvents"]:  # The sender lost its CPU for 9 ms inside each call.
+        if event["name"] in ("c10d::send", "gloo:send"):
+            event["dur" if event["name"] == "c10d::send" else "ts"] += 9000
+    sender.write_text(json.dumps(trace))
+    (window,) = analyze(tmp_path).windows
+    assert [rank.matched for rank in window.ranks] == [3, 3]
