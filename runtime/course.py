@@ -96,9 +96,10 @@ class Course:
         self._rounds += 1
         self._rounds_since_anchor += 1
 
-    def end_round(self) -> None:
+    def end_round(self, train_step: int) -> None:
         if self.round_steps:
-            self.val_length.seen = self.round_steps
+            if not 0 < self.start.step == train_step:  # A resume may run only the rest of a round.
+                self.val_length.seen = self.round_steps
             self._ended_round_steps += self.round_steps
         self.round_steps = None
 

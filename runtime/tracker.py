@@ -107,7 +107,7 @@ class Tracker:
             self._catch_up()
             timing, self._costs.round = self._costs.round, None
             was_sanity, now = self.course.round_steps is None, self._recorder.clock()
-            self.course.end_round()
+            self.course.end_round(self.train_step)
             if timing is None or not timing.batches:
                 return
             if was_sanity:

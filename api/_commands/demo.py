@@ -74,6 +74,7 @@ def _run_ranks(folder: Path) -> int:
             is_master=True,
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
+            use_libuv=False,  # In older torch, only the other server can be given a socket.
         )
         while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
             time.sleep(0.1)

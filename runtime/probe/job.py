@@ -116,6 +116,7 @@ def joined_job(device_type: str, timeout_seconds: float) -> Iterator[Job]:
         yield Job(device)
     # Not after an error: tearing down a group with a lost peer can block.
     if starts_group:
+        time.sleep(0.1)  # Older gloo deadlocks if a worker thread still needs the GIL by then.
         dist.destroy_process_group()
 
 

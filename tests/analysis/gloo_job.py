@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.profiler import ProfilerActivity, profile, record_function, schedule
 
+HAS_FSDP = torch.__version__ >= "2.13"  # On a CPU.
 DELAY = 0.4
 STEPS = 4
 ELEMENTS = 2**15
@@ -111,11 +112,7 @@ def ddp():
 
 def fsdp():
     from torch.distributed.device_mesh import init_device_mesh
-
-    try:
-        from torch.distributed.fsdp import fully_shard
-    except ImportError:
-        from torch.distributed._composable.fsdp import fully_shard
+    from torch.distributed.fsdp import fully_shard
 
     model, mesh = network(), init_device_mesh("cpu", (4,))
     for module in (*model, model):
@@ -125,7 +122,7 @@ def fsdp():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    for scenario in (ddp, fsdp, chain, every_operation, subgroups):
+    for scenario in (ddp, *[fsdp] * HAS_FSDP, chain, every_operation, subgroups):
         scenario()
     dist.barrier()
     dist.destroy_process_group()

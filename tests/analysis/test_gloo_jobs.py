@@ -6,6 +6,7 @@ import pytest
 
 from stepwatch.analysis.analyze import analyze
 from tests.analysis.gloo_job import DELAY, ELEMENTS, STEPS
+from tests.support.needs import need_pinned_torch
 from tests.support.ranks import run_ranks
 
 PLANTED_US = DELAY * 1e6 * STEPS
@@ -36,6 +37,8 @@ def waited(window, waiter, cause, field="wait_us"):
     ],
 )
 def test_the_delayed_rank_is_found(windows, scenario, late, victims):
+    if scenario == "fsdp":
+        need_pinned_torch("has no FSDP on a CPU")
     window = windows[scenario]
     assert window.straggler.rank == late
     assert "planted" in [each.name for each in window.straggler.doing]
@@ -83,5 +86,6 @@ def test_operations_and_their_sizes(windows):
         "barrier": 0,
     }
     layer = 4 * (128 * 128 + 128)
-    assert sizes("fsdp") == {"all_gather": layer, "reduce_scatter": layer}
     assert windows["ddp"].operations[0].calls > 2 * STEPS
+    need_pinned_torch("has no FSDP on a CPU")
+    assert sizes("fsdp") == {"all_gather": layer, "reduce_scatter": layer}

@@ -12,6 +12,7 @@ from stepwatch.analysis.summary import summarize
 from stepwatch.callbacks import profiler_analysis
 from stepwatch.callbacks.dist_profiler import DistProfiler
 from tests.callbacks.profiling import analysis, events, recorded_steps, trace_paths, traces, train
+from tests.support.needs import need_pinned_torch
 from tests.support.ranks import run_ranks
 
 
@@ -33,6 +34,7 @@ def job(tmp_path_factory):
 
 
 def test_our_own_traces_match_exactly_also_in_subgroups(job):
+    need_pinned_torch("has no flight recorder for gloo")
     windows = analysis(job.folder / "subgroups")["windows"]
 
     assert [window["steps"] for window in windows] == [[0, 1], [2, 3], [4, 5], [6, 7]]
@@ -43,6 +45,7 @@ def test_our_own_traces_match_exactly_also_in_subgroups(job):
 
 
 def test_a_trace_names_its_groups_and_each_collectives_number(job):
+    need_pinned_torch("has no flight recorder for gloo")
     stored = [trace["stepwatch"] for trace in traces(job.folder / "subgroups")]
     middle = next(each for each in stored if each["rank"] == 1)
     calls = Counter((call["group"], call["seq"]) for each in stored for call in each["collectives"])
@@ -54,6 +57,7 @@ def test_a_trace_names_its_groups_and_each_collectives_number(job):
 
 
 def test_calls_that_are_open_at_a_windows_end_crash_nothing_and_are_whole(job):
+    need_pinned_torch("has no flight recorder for gloo")
     found = traces(job.folder / "open_calls")
 
     assert len(found) == 3 * 4

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests.callbacks.profiling import analysis, names, recorded_steps, traces
+from tests.support.needs import need_pinned_torch
 from tests.support.ranks import run_python
 
 BOTH, SECOND, PART = [[3, 4], [8, 9]], [[8, 9]], [[3]]
@@ -48,6 +49,8 @@ def outcome(folder):
     ],
 )
 def test_the_job_survives(hazards, name, steps, line):
+    if name in ("nested_in_warm_up", "theirs_begins_in_our_warm_up", "theirs_on_another_thread"):
+        need_pinned_torch("lets no profiler take over from this one")
     status, log = outcome(hazards / name)
 
     assert status == 0, log

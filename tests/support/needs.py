@@ -4,8 +4,10 @@ import importlib.util
 import os
 import shutil
 import sys
+from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
 
 
 def need_program(*names):
@@ -23,3 +25,13 @@ def need_module(name):
 def _missing(name):
     give_up = pytest.fail if os.environ.get("STEPWATCH_REQUIRE_ALL") == "1" else pytest.skip
     give_up(f"{name} is not installed")
+
+
+def is_older(package, than):
+    return Version(version(package)) < Version(than)
+
+
+def need_pinned_torch(why):
+    """For what the oldest torch cannot do. Versions between the two have not been run."""
+    if is_older("torch", "2.13"):
+        pytest.skip(f"older torch {why}")

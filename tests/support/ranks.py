@@ -41,6 +41,7 @@ def free_port():
 
 def store_on_loopback(port=0):
     """A real TCPStore server. Left to itself, torch would listen on every interface."""
+    import torch
     from torch.distributed import TCPStore
 
     listener = socket.create_server(("127.0.0.1", port), backlog=2048)
@@ -51,6 +52,7 @@ def store_on_loopback(port=0):
         wait_for_workers=False,
         timeout=timedelta(seconds=120),
         master_listen_fd=listener.detach(),
+        use_libuv=torch.__version__ >= "2.13",  # The older libuv server cannot be given a socket.
     )
 
 

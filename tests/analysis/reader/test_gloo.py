@@ -4,6 +4,7 @@ import pytest
 
 from stepwatch.analysis.summary import summarize
 from tests.analysis.reader.traces import annotation, job, operator, read, tensor
+from tests.support.needs import need_pinned_torch
 from tests.support.ranks import run_python
 
 WORLD = {"0": [0, 1, 2, 3]}
@@ -154,6 +155,7 @@ torch.multiprocessing.start_processes(run, nprocs=3, start_method="fork")
 
 
 def test_a_real_job_with_every_kind_of_collective(tmp_path):
+    need_pinned_torch("has no reduce_scatter on gloo")
     run_python(["-c", JOB], cwd=tmp_path, with_store=True)
     common = [
         ("all_reduce", 48), ("broadcast", 24), ("all_gather", 20), ("all_gather", 24),

@@ -1,4 +1,6 @@
-from tests.support.needs import need_module
+import pytest
+
+from tests.support.needs import is_older, need_module
 
 need_module("keras")
 
@@ -19,6 +21,8 @@ class Batches(keras.metrics.Sum):
 
 
 def tiny_model(*layers, **options):
+    if ON_TORCH and options.get("steps_per_execution", 1) > 1 and is_older("keras", "3.16"):
+        pytest.skip("older Keras runs one step in each execution on torch")
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1), *layers])
     model.compile(optimizer="sgd", loss="mse", metrics=[Batches(name="batches")], **options)
     return model

@@ -1,5 +1,6 @@
 import os
 import pickle
+from contextlib import suppress
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -130,7 +131,8 @@ def test_an_error_in_mid_window_keeps_the_finished_step(error):
             if trainer.global_step == 3:
                 raise error
 
-    with pytest.raises(SystemExit if error is KeyboardInterrupt else error):
+    # Lightning turns Ctrl-C into an exit, and used to swallow it.
+    with suppress(SystemExit) if error is KeyboardInterrupt else pytest.raises(error):
         fit([ScheduledProfiler(**EARLY), Breaks()], loader(6))
 
     assert recorded_steps(".") == [[2]]

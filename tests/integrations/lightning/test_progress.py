@@ -42,7 +42,7 @@ def test_a_resume_in_mid_epoch_starts_at_its_share_with_an_eta_from_new_steps():
 
     start = watcher.at_start
     assert (start.percent, start.steps, start.eta_seconds) == (70, 20, None)
-    assert [each.eta_seconds for each in watcher.seen] == [10, 8, 6, 4, 2, 0]
+    assert [each.eta_seconds for each in watcher.seen[:6]] == [10, 8, 6, 4, 2, 0]
 
 
 def test_two_epochs_done_and_resumed_for_four_go_from_50_to_100():

@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from stepwatch import TimeMonitor
 from tests.integrations.lightning.watching import Watcher, unsized
+from tests.support.needs import is_older
 from tests.support.training import TinyModel, loader, quiet_trainer
 
 pytestmark = pytest.mark.usefixtures("no_faults", "without_reports")
@@ -83,6 +84,7 @@ def test_unsized_loaders_are_foretold_exactly_once_each_has_been_seen(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS[::2])
+@pytest.mark.skipif(is_older("lightning", "2.5"), reason="it repeats batches and validations")
 def test_a_resume_from_any_checkpoint_foretells_the_rest(seed, tmp_path):
     draw = random.Random(seed)
     length, validation, options = random_settings(draw, sized=True)

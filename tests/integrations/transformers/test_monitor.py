@@ -9,7 +9,7 @@ import pytest
 
 from tests.integrations.adapters import events, on_fake_clock, wait_for_our_threads_to_end
 from tests.integrations.transformers.common import Hooks, Rows, Stream, adapter, tiny_trainer
-from tests.support.needs import need_module
+from tests.support.needs import need_module, need_pinned_torch
 
 pytestmark = pytest.mark.usefixtures("no_faults")
 
@@ -28,6 +28,8 @@ def watched_train(train_dataset, eval_dataset=None, resume=None, **options):
         on_prediction_step=lambda *_: ran.update(["eval batches"]),
         on_save=lambda *_: ran.update(["saves"]),
     )
+    if resume:
+        need_pinned_torch("is refused by transformers for a resume")
     tiny_trainer([monitor, hooks], train_dataset, eval_dataset, **options).train(resume)
     return monitor, seen, ran
 

@@ -9,6 +9,7 @@ from tests.integrations.adapters import (
     windows,
 )
 from tests.integrations.transformers.common import Hooks, Rows, adapter, tiny_trainer
+from tests.support.needs import need_pinned_torch
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.usefixtures("no_faults")
@@ -21,6 +22,7 @@ def test_example():
 
 
 def test_a_resumed_run_keeps_its_step_numbers_and_its_weights_bit_for_bit():
+    need_pinned_torch("is refused by transformers for a resume")
     options = {"gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 4}
     plain = tiny_trainer([], Rows(18), **options)
     plain.train()

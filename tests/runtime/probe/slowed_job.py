@@ -57,5 +57,6 @@ if __name__ == "__main__":
             throttle()
     status = main(["probe", *sys.argv[2:]])
     signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    time.sleep(0.1)  # As the probe does for its own group.
     dist.destroy_process_group()
     sys.exit(status)

@@ -9,6 +9,7 @@ import pytest
 
 from stepwatch._cli import main
 from tests.runtime.probe.slowed_job import PACED_BYTES_PER_SECOND
+from tests.support.needs import need_pinned_torch
 from tests.support.ranks import Ranks, run_python, run_ranks
 
 HERE = Path(__file__).parent
@@ -17,6 +18,7 @@ QUICK = ["--seconds", "0.5", "--largest-mib", "4"]
 
 def under_torchrun(folder, ranks, *options):
     """What each rank printed on stdout."""
+    need_pinned_torch("cannot keep torchrun's store on loopback")
     launch = [HERE / "loopback_torchrun.py", f"--nproc-per-node={ranks}"]
     logs = [f"--log-dir={folder}", "--redirects=1"]
     run_python([*launch, *logs, "-m", "stepwatch", "probe", "--json", *options])

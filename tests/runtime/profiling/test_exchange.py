@@ -2,7 +2,7 @@ import random
 
 from stepwatch.runtime.profiling.exchange import Delivery, Receiver, Sender
 from stepwatch.runtime.profiling.schedule import Window
-from stepwatch.runtime.store import Store
+from stepwatch.runtime.store import Store, own_connection
 from tests.support.ranks import store_on_loopback
 
 WINDOW = Window(5, 7, 10)
@@ -10,7 +10,7 @@ WINDOW = Window(5, 7, 10)
 
 def connected():
     server = store_on_loopback()
-    client = Store(server.clone(), "test/")
+    client = Store(own_connection(server), "test/")
     return server, Sender(lambda: client), Receiver(Store(server, "test/"))
 
 

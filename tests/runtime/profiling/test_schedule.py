@@ -5,6 +5,7 @@ from torch.profiler import ProfilerAction, schedule
 
 from stepwatch.runtime.profiling.agenda import Agenda
 from stepwatch.runtime.profiling.schedule import Schedule, Window
+from tests.support.needs import need_pinned_torch
 
 PHASES = {
     ProfilerAction.NONE: None,
@@ -15,6 +16,7 @@ PHASES = {
 
 
 def test_every_schedule_gives_the_steps_that_torch_gives():
+    need_pinned_torch("has no skip_first_wait")
     for numbers in itertools.product((0, 3), (0, 2), (0, 1, 2), (1, 3), (0, 1, 3), (0, 1)):
         names = ("skip_first", "wait", "warmup", "active", "repeat", "skip_first_wait")
         with warnings.catch_warnings():
