@@ -18,6 +18,7 @@ PROPOSING_CALLS = 32  # ...and those that propose shifts,
 PROPOSAL_REACH = 48  # each from this many calls of the partner on either side.
 PROPOSALS = 6
 FAR_US = 1e6
+HOST_JITTER_US = 1000.0  # A scheduler moves the ends of gloo's calls by this much.
 
 
 class Fit(NamedTuple):
@@ -128,7 +129,8 @@ class Clocks:
             # These calls need not overlap, so only a good fit far away refutes a shared clock.
             far = abs(best.shift - expected) > max(mine.duration, theirs.duration, FAR_US)
             return not far or best.met < len(rows) / 2
-        if not same_host and (meeting or self._is_telling(rows, best)):
+        within_noise = calls.on_host[rows[0]] and abs(best.shift - expected) < HOST_JITTER_US
+        if not same_host and not within_noise and (meeting or self._is_telling(rows, best)):
             return False
         if not meeting and (gap := self._step_gap(rank, best.partner)) is not None:
             # A receiver that is always late looks like a clock that is ahead, but its steps don't.

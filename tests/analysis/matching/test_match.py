@@ -255,3 +255,13 @@ def test_a_gloo_send_that_is_timed_only_after_its_message_arrived_still_matches(
     sender.write_text(json.dumps(trace))
     (window,) = analyze(tmp_path).windows
     assert [rank.matched for rank in window.ranks] == [3, 3]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_jitter_of_gloos_calls_is_not_taken_for_a_clock_offset(seed, tmp_path):
+    job = Job(3, "gloo", seed, jitter=800)
+    for _ in range(4):
+        with job.step():
+            job.work(1000, extra={1: 50_000})
+            job.collective()
+    assert [rank.clock_offset_us for rank in window_of(job, tmp_path).ranks] == [0, 0, 0]
