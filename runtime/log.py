@@ -1,6 +1,7 @@
 """Lines for the job log: through the logger `stepwatch`, and to the console exactly once."""
 
 import logging
+import os
 import sys
 from collections.abc import Hashable
 
@@ -41,6 +42,18 @@ def _writes_to_console(handler: logging.Handler) -> bool:
     return stream is not None and any(stream is console for console in consoles)
 
 
+def _bar_holds_the_line() -> bool:
+    """Whether a tqdm bar shares stderr. `tqdm.write` takes a lock that a hung thread may hold."""
+    try:
+        bars = list(sys.modules["tqdm.std"].tqdm._instances)
+        return any(
+            not bar.disable and os.path.sameopenfile(bar.fp.fileno(), sys.stderr.fileno())
+            for bar in bars
+        )
+    except (KeyError, AttributeError, OSError, RuntimeError, ValueError):
+        return False
+
+
 class _ConsoleFallback(logging.Handler):
     """Prints a record unless the user's own logging is about to. That can change at any time."""
 
@@ -49,7 +62,8 @@ class _ConsoleFallback(logging.Handler):
         if any(record.levelno >= each.level and _writes_to_console(each) for each in handlers):
             return
         try:
-            sys.stderr.write(self.format(record) + "\n")
+            start = "\n" if _bar_holds_the_line() else ""
+            sys.stderr.write(f"{start}{self.format(record)}\n")
             sys.stderr.flush()
         except (OSError, ValueError, AttributeError):
             self.handleError(record)

@@ -29,6 +29,22 @@ def test_a_line_reaches_the_console_once_however_logging_is_configured(tmp_path)
     assert (tmp_path / "job.log").read_text() == "stepwatch: to a file \\x1b[2J\n"
 
 
+BESIDE_BARS = """
+from tqdm import tqdm
+from stepwatch.runtime.log import info
+
+with tqdm(total=2, bar_format="bar"):
+    info("beside a bar")
+with open("bar.txt", "w") as file, tqdm(total=2, file=file), tqdm(total=2, disable=True):
+    info("with bars elsewhere")
+"""
+
+
+def test_a_line_is_not_appended_to_a_progress_bar():
+    lines = run_python(["-c", BESIDE_BARS]).output.strip().splitlines()
+    assert lines == ["bar", "stepwatch: beside a bar", "", "bar", "stepwatch: with bars elsewhere"]
+
+
 def test_a_repeated_fault_costs_one_warning_that_names_the_cause(log):
     for attempt in range(3):
         with shielded("writing"):

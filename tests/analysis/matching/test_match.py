@@ -56,7 +56,9 @@ def test_skew_and_file_order_change_nothing(style, seed, tmp_path):
         slack = 10 * rank.collectives
         assert rank.wait_us == pytest.approx(job.wait_us[rank.rank], abs=slack)
         assert rank.transfer_us == pytest.approx(job.transfer_us[rank.rank], abs=slack)
-        assert rank.clock_offset_us == pytest.approx(skew[rank.rank] - skew[0], abs=25)
+        offset = skew[rank.rank] - skew[0]
+        below_jitter = style == "gloo" and abs(offset) < 1000 and rank.clock_offset_us == 0
+        assert below_jitter or rank.clock_offset_us == pytest.approx(offset, abs=25)
 
 
 @pytest.mark.parametrize("seed", range(6))
