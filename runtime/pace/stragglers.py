@@ -16,6 +16,7 @@ _LEAST_SHARE = 0.12
 _LEAST_SECONDS = 0.0015
 _LEAST_SIGNAL_TO_NOISE = 6.5
 _STARVED_PATIENCE_SECONDS = 120.0
+_FEW_TIME_SLICES_SECONDS = 0.015
 _DATA = STEP_PHASES.index(DATA)
 _COMPUTE = [STEP_PHASES.index(FORWARD), STEP_PHASES.index(BACKWARD)]
 
@@ -35,7 +36,8 @@ class Straggler:
     seconds: float
     others_seconds: float
     cost_share: float
-    starved: bool
+    starved: bool  # It waits longer for a CPU than the others do, and that explains its lag.
+    crowded: bool  # Its lag is no more than a busy scheduler deals out by chance.
 
     def message(self, host: str, also: list[int]) -> str:
         advice = _ADVICE[self.phase]
@@ -71,7 +73,10 @@ class Stragglers:
             for rank, found in slow.items()
             if rank not in self.named
             # On a busy machine any rank loses its CPU for a while. That is news only if it lasts.
-            and (not found.starved or now - self._slow_since[rank] >= _STARVED_PATIENCE_SECONDS)
+            and (
+                not (found.starved or found.crowded)
+                or now - self._slow_since[rank] >= _STARVED_PATIENCE_SECONDS
+            )
         ]
         self.named |= {found.rank: found for found in new}
         return sorted(new, key=lambda found: -found.cost_share)
@@ -110,7 +115,9 @@ def _find(
             float(typical[row, phase]),
             float(others[row, phase]),
             min(lost / float(typical[row, WHOLE]), 1.0),
-            bool(extra[STARVED] >= lost / 2),
+            starved=bool(extra[STARVED] >= lost / 2),
+            # Its loader workers and helper threads queue for a CPU too, and that is not measured.
+            crowded=bool(lost <= min(2 * typical[row, STARVED], _FEW_TIME_SLICES_SECONDS)),
         )
     return found
 

@@ -87,6 +87,18 @@ def test_a_rank_short_of_cpu_is_named_only_if_that_lasts():
     assert "waits for a CPU" in found.message("host", [])
 
 
+@pytest.mark.parametrize("phase", [0, 2])
+@pytest.mark.parametrize(
+    ("queued", "lag", "steps", "expected"),
+    [(0.02, 0.006, 300, []), (0.02, 0.006, 1400, [0]), (0, 0.006, 60, [0]), (0.05, 0.02, 60, [0])],
+)
+def test_on_a_busy_host_a_small_lag_must_last(phase, queued, lag, steps, expected):
+    tables = job(2, 1400) / 4
+    tables[:, :, STARVED] = queued
+    tables[0, :steps, phase] += lag
+    assert [found.rank for _, found in named(tables, every=10)] == expected
+
+
 def test_a_fraction_of_a_millisecond_is_no_news():
     tables = job(2, 300) / 100
     tables[0, :, 4] += 0.0005
