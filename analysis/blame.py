@@ -1,7 +1,8 @@
 """Who made whom wait, followed to the first cause.
 
 A rank that joins a collective late may have been held up elsewhere. What it waited since it last
-met the waiter, beyond what the waiter itself waited, is passed on to whoever caused that.
+met the waiter, beyond what the waiter itself waited, is passed on to whoever caused that. So is,
+at least, what it waited while the waiter was already waiting for it.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ def assign_blame(split: Split, times: dict[int, RankTime]) -> Blame:
     passed_on: dict[int, Causes] = {}
     meetings = split.ranks > 1
     if len(set(split.group[meetings].tolist())) > 1 or not split.synchronous[meetings].all():
-        passed_on = _Ledger(split, direct, exposed).follow()
+        passed_on = _Ledger(split, direct, exposed, _meanwhile(split, times)).follow()
     plain = direct > 0
     plain[list(passed_on)] = False
     pieces = [(row, *piece) for row, causes in passed_on.items() for piece in causes.items()]
@@ -56,13 +57,25 @@ def assign_blame(split: Split, times: dict[int, RankTime]) -> Blame:
     return Blame(call, calls.rank[call], cause, np.append(direct[plain], table[:, 2]), direct)
 
 
+def _meanwhile(split: Split, times: dict[int, RankTime]) -> Floats:
+    """For each call: how much of its wait the rank that it waited for spent waiting too."""
+    calls, shared = split.calls, np.zeros(len(split.wait))
+    late = calls.rank[split.waited_for]
+    for rows in split_by(calls.all[split.wait > 0], late):
+        starts = calls.start[rows]
+        ends = np.clip(calls.start[split.waited_for[rows]], starts, starts + split.wait[rows])
+        shared[rows] = covered(times[int(late[rows[0]])].exposed_wait, starts, ends)
+    return shared
+
+
 class _Ledger:
     """Walks the collectives in time order, keeping what each rank has waited, and for whom."""
 
-    def __init__(self, split: Split, direct: Floats, exposed: Floats) -> None:
+    def __init__(self, split: Split, direct: Floats, exposed: Floats, meanwhile: Floats) -> None:
         self._split = split
         self._rank: list[int] = split.calls.rank.tolist()
         self._direct, self._exposed = direct.tolist(), exposed.tolist()
+        self._meanwhile = meanwhile.tolist()
         self._waits: dict[int, list[tuple[float, Causes]]] = defaultdict(list)
         self._totals: dict[int, list[float]] = defaultdict(lambda: [0.0])  # Running sums of those.
         # For each rank and circle (a group or a pair): when it last met there, and how many
@@ -78,7 +91,7 @@ class _Ledger:
         for turn, members in enumerate(collectives):
             rows, number = members.tolist(), split.collective[members[0]]
             found = {
-                row: self._causes(self._rank[row], self._rank[waited_for[row]], self._direct[row])
+                row: self._causes(row, self._rank[waited_for[row]])
                 for row in rows
                 if self._direct[row] > 0
             }
@@ -96,7 +109,8 @@ class _Ledger:
                     self._met[rank][circle] = turn, len(self._waits[rank])
         return passed_on
 
-    def _causes(self, waiter: int, late: int, wait: float) -> Causes:
+    def _causes(self, row: int, late: int) -> Causes:
+        waiter, wait = self._rank[row], self._direct[row]
         late_met, waiter_met = self._met[late], self._met[waiter]
         shared = [circle for circle in waiter_met if circle in late_met]
         since_late = since_waiter = 0
@@ -106,12 +120,12 @@ class _Ledger:
         late_totals, waiter_totals = self._totals[late], self._totals[waiter]
         excess = late_totals[-1] - late_totals[since_late]
         excess -= waiter_totals[-1] - waiter_totals[since_waiter]
-        inherited = min(wait, excess)
+        inherited = min(wait, max(excess, self._meanwhile[row]))
         if inherited <= 0:
             return {late: wait}
 
         earlier: Causes = defaultdict(float)
-        for exposed_share, causes in self._waits[late][since_late:][-64:]:
+        for exposed_share, causes in self._waits[late][since_late:][-64:] or self._waits[late][-1:]:
             for cause, amount in causes.items():
                 earlier[cause] += amount * exposed_share
         earlier.pop(waiter, None)  # Nobody waits for themselves.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 import numpy as np
 
@@ -42,24 +42,16 @@ def _lost_steps(split: Split) -> list[str]:
 
 def _lost_calls(split: Split) -> list[str]:
     calls, notes = split.calls, []
-    present = np.array([sum(rank in calls.summaries for rank in g.ranks) for g in calls.groups])
-    expected = np.where(split.paired, min(2, len(calls.summaries)), present[split.group])
     peer_absent = calls.paired & (calls.peer >= 0) & ~np.isin(calls.peer, list(calls.summaries))
-    alone = ~split.matched & (expected[split.collective] > 1) & ~peer_absent
+    alone = ~split.matched & (split.expected[split.collective] > 1) & ~peer_absent
     if alone.any():
         notes.append(
             f"{alone.sum()} of {len(alone)} calls, on {rank_list(calls.rank[alone].tolist())}, "
             "matched none on another rank: they count as communication, not as transfer or waiting"
         )
-    partial = (split.ranks > 1) & (split.ranks < expected)
-    if partial.any():
-        due: Counter[int] = Counter()
-        for group, count in Counter(split.group[partial].tolist()).items():
-            due.update(dict.fromkeys(calls.groups[group].ranks, count))
-        due.subtract(calls.rank[partial[split.collective]].tolist())
-        lacking = [rank for rank, count in due.items() if count > 0 and rank in calls.summaries]
+    if split.partial.any():
         notes.append(
-            f"events are missing on {rank_list(lacking)} for {partial.sum()} of "
+            f"events are missing on {rank_list(split.lacking())} for {split.partial.sum()} of "
             f"{(split.ranks > 1).sum()} matched collectives: their transfer is an upper bound"
         )
     return notes

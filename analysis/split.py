@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import numpy as np
 
 from .arrays import least_by, sum_by
@@ -26,7 +28,7 @@ class Split:
         wait = calls.duration - calls.duration[shortest][collective]
         # A sender or a root may leave early. There a rank waits for the last one that arrived
         # before it left.
-        arrivals = collective + 1j * calls.start
+        arrivals = collective + 1j * calls.earliest(calls.all)
         order = np.argsort(arrivals)
         leaves = np.where(calls.receives, np.inf, calls.end).clip(max=calls.end.max(initial=0))
         latest = order[np.searchsorted(arrivals[order], collective + 1j * leaves, "right") - 1]
@@ -53,6 +55,19 @@ class Split:
         self.operation: Ints = calls.operation[told]
         members = np.array([each.size or len(each.ranks) for each in calls.groups], dtype=np.int64)
         self.members: Ints = np.where(self.paired, np.maximum(self.ranks, 2), members[self.group])
+        present = np.array([sum(rank in calls.summaries for rank in g.ranks) for g in calls.groups])
+        self.expected: Ints = np.where(
+            self.paired, min(2, len(calls.summaries)), present[self.group]
+        )
+        self.partial: Flags = (self.ranks > 1) & (self.ranks < self.expected)
+
+    def lacking(self) -> list[int]:
+        """The ranks that have a trace, but not all the calls that their groups matched."""
+        calls, due = self.calls, Counter[int]()
+        for group, count in Counter(self.group[self.partial].tolist()).items():
+            due.update(dict.fromkeys(calls.groups[group].ranks, count))
+        due.subtract(calls.rank[self.partial[self.collective]].tolist())
+        return [rank for rank, count in due.items() if count > 0 and rank in calls.summaries]
 
     def operation_name(self, collective: int) -> str:
         if self.paired[collective]:

@@ -30,6 +30,7 @@ class Findings:
     lateness: Lateness | None
     slow_groups: dict[str, float]  # The time lost, by name.
     slow_links: dict[Pair, float]
+    unseen: list[int]  # The ranks whose lost events leave most of the transfer time in doubt.
 
     def verdict(self) -> Verdict:
         window, slow = self.window, self._slow_link()
@@ -210,6 +211,8 @@ class Findings:
 
     def _unknown(self, otherwise: Verdict | None) -> Verdict | None:
         window = self.window
+        if self.unseen and otherwise and otherwise.kind == "communication":
+            return self._waiting_unseen()
         if any(rank.matched for rank in window.ranks):
             return None
         if any(rank.collectives for rank in window.ranks) and window.world_size > 1:
@@ -229,6 +232,15 @@ class Findings:
             evidence.append(otherwise.headline)
         tips = otherwise.advice if otherwise else []
         return Verdict(kind="unknown", headline=headline, evidence=evidence, advice=tips)
+
+    def _waiting_unseen(self) -> Verdict:
+        ranks, share = rank_list(self.unseen), self._percent(self._mean("exposed_transfer_us"))
+        return Verdict(
+            kind="unknown",
+            headline=f"waiting can't be told from transfer: events are missing on {ranks}",
+            evidence=[f"{share} of the time goes to transfers, or to waiting for {ranks}"],
+            advice=["record another window, or copy the traces again if they were cut off"],
+        )
 
     def _healthy(self) -> Verdict:
         if not any(rank.matched for rank in self.window.ranks):

@@ -78,7 +78,9 @@ def analyze_window(summaries: Sequence[RankSummary]) -> Window:
         metadata=metadata if isinstance(metadata, dict) else {},
     )
     by_name = {calls.groups[group].name: lost for group, lost in slow_groups.items()}
-    window.verdict = Findings(window, times, lateness, by_name, slow_links).verdict()
+    in_doubt = split.transfer[split.partial].sum() > split.transfer[split.ranks > 1].sum() / 2
+    unseen = split.lacking() if in_doubt else []
+    window.verdict = Findings(window, times, lateness, by_name, slow_links, unseen).verdict()
     return window
 
 

@@ -1,6 +1,8 @@
 """The command line: picks a command, and turns unusable input into one line and status 2."""
 
 import argparse
+import codecs
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -23,6 +25,9 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     arguments = _parser(words[0] if words else "").parse_args(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        codecs.register_error("stepwatch", _stand_in)
+        sys.stdout.reconfigure(errors="stepwatch")
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
@@ -36,6 +41,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return status
+
+
+def _stand_in(error: UnicodeError) -> tuple[str, int]:
+    """For a character that the output's encoding lacks."""
+    assert isinstance(error, UnicodeEncodeError)
+    return "u" if error.object[error.start] == "µ" else "?", error.start + 1
 
 
 def _parser(chosen: str) -> argparse.ArgumentParser:

@@ -28,8 +28,7 @@ def write_analysis(
     target = folder if isinstance(folder, RunFolder) else RunFolder(folder)
     files: dict[str, Callable[[Analysis], bytes] | None] = {"analysis.json": _json_bytes}
     for table in TABLES:
-        name = f"analysis-{table.name.replace('_', '-')}.csv"
-        files[name] = partial(csv_bytes, table) if "text" in kinds else None
+        files[_csv_name(table.name)] = partial(csv_bytes, table) if "text" in kinds else None
     files["analysis.db"] = database_bytes if "db" in kinds else None
     for name, content in files.items():
         # Also the kinds not asked for: an earlier run's file must not pass for this one's.
@@ -37,6 +36,16 @@ def write_analysis(
         if content:
             target.write_bytes(name, content(analysis))
     return [name for name, content in files.items() if content]
+
+
+def results_in(location: str) -> list[str]:
+    """The exports that a folder holds."""
+    ours = {"analysis.db", *(_csv_name(table.name) for table in TABLES)}
+    return [name for name in RunFolder(location).names() if name in ours]
+
+
+def _csv_name(table: str) -> str:
+    return f"analysis-{table.replace('_', '-')}.csv"
 
 
 def _json_bytes(analysis: Analysis) -> bytes:

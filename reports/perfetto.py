@@ -7,7 +7,6 @@ processes, threads and flow ids of its own, since the files' numbers collide.
 from __future__ import annotations
 
 import itertools
-import os
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,7 +16,6 @@ from typing import Any
 import msgspec
 from isal import igzip
 
-from ..analysis.errors import InputError
 from ..analysis.reader.stream import read_events
 from ..analysis.results import Analysis, RankResult, Window
 from .target import folder_and_name
@@ -34,9 +32,6 @@ def write_perfetto(
 ) -> None:
     """Write the timeline to a path or URL, gzipped if its name ends in `.gz`."""
     folder, name = folder_and_name(target)
-    sources = (rank.source for window in analysis.windows for rank in window.ranks)
-    if os.path.realpath(folder.url(name)) in map(os.path.realpath, sources):
-        raise InputError(f"{target}: is one of the traces; give the timeline another name")
     with tempfile.TemporaryDirectory(prefix="stepwatch-") as scratch:
         path = Path(scratch, "timeline")
         opener: Callable[[Path, str], Any] = igzip.open if name.endswith(".gz") else open

@@ -37,4 +37,9 @@ def folder_and_name(location: str) -> tuple[RunFolder, str]:
     # The finished file is renamed into place, which would replace a device or a pipe.
     if folder.is_local and os.path.exists(path := folder.path(name)) and not os.path.isfile(path):
         raise InputError(f"{location}: is not a regular file")
+    if folder.exists(name):
+        from ..analysis.reader.discovery import is_trace  # A run's end has no use for the reader.
+
+        if is_trace(folder.url(name)):
+            raise InputError(f"{location}: is a trace; give the output another name")
     return folder, name

@@ -20,6 +20,7 @@ HOST_BACKENDS = frozenset({"gloo", "mpi"})
 # How far apart the ends of one collective may lie on aligned clocks and still count as equal.
 DEVICE_TOLERANCE_US = 20.0
 HOST_TOLERANCE_US = 100.0
+HOST_JITTER_US = 1000.0  # A scheduler moves the ends of gloo's calls by this much.
 CLOCK_DRIFT = 20e-6
 LARGEST_DRIFT_US = 500.0
 

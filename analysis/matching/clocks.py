@@ -10,7 +10,7 @@ import numpy as np
 
 from ..arrays import labels, least_by, median
 from ..intervals import Floats, Ints
-from .calls import UNKNOWN, Calls
+from .calls import HOST_JITTER_US, UNKNOWN, Calls
 from .groups import Groups
 
 SAMPLED_CALLS = 256  # Of a rank's calls, those that judge a proposed shift...
@@ -18,7 +18,6 @@ PROPOSING_CALLS = 32  # ...and those that propose shifts,
 PROPOSAL_REACH = 48  # each from this many calls of the partner on either side.
 PROPOSALS = 6
 FAR_US = 1e6
-HOST_JITTER_US = 1000.0  # A scheduler moves the ends of gloo's calls by this much.
 
 
 class Fit(NamedTuple):
@@ -129,6 +128,8 @@ class Clocks:
             # These calls need not overlap, so only a good fit far away refutes a shared clock.
             far = abs(best.shift - expected) > max(mine.duration, theirs.duration, FAR_US)
             return not far or best.met < len(rows) / 2
+        if subgroups and calls.on_host[rows].all() and self._fits_as_it_is(rows, best, expected):
+            return True
         within_noise = calls.on_host[rows[0]] and abs(best.shift - expected) < HOST_JITTER_US
         if not same_host and not within_noise and (meeting or self._is_telling(rows, best)):
             return False
@@ -138,6 +139,18 @@ class Clocks:
             if steps_off < 0.1 * abs(best.shift - expected):
                 return True
         return self._fit(rows, best.partner, expected).met >= 0.95 * best.met
+
+    def _fits_as_it_is(self, rows: Ints, best: Fit, expected: float) -> bool:
+        """Whether calls end together unshifted too. The best fit may then pair two groups."""
+        unshifted, shifted = (
+            self._ending_together(rows, best.partner, shift) for shift in (expected, best.shift)
+        )
+        return unshifted > 0 and unshifted >= 0.8 * shifted
+
+    def _ending_together(self, rows: Ints, partner: int, shift: float) -> int:
+        mine, theirs = self._nearest(rows, partner, shift)
+        gaps = self._calls.end_gap(mine, theirs, shift - self.shifts[partner])
+        return int(np.count_nonzero(gaps < HOST_JITTER_US))
 
     def _is_telling(self, rows: Ints, fit: Fit) -> bool:
         """Whether calls end together although sometimes one side waited and sometimes the other.

@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from ..arrays import labels, split_by
-from ..intervals import Floats, Ints
+from ..intervals import Flags, Floats, Ints
 from .calls import UNKNOWN, Calls
 from .clocks import lane_order
 from .groups import Groups
@@ -18,6 +18,7 @@ SAMPLED_PEERS = 8
 # A collective of a large group also fits each subgroup, so the larger wins unless it fits worse.
 SIZE_BONUS = 0.15
 CLOSENESS_BONUS = 0.02
+FAR_APART_US = 10_000.0  # A busy scheduler rarely parts the ends of one collective by more.
 
 
 def infer_groups(calls: Calls, groups: Groups) -> None:
@@ -88,7 +89,7 @@ class _Vote:
         own_counts, kinds = self._counts[rank], self._key_in_step[rows].tolist()
         for peer in peers:
             near, alike = calls.neighbours(rows, calls.of_rank[peer], self._key, 2)
-            met = alike & (calls.meet(rows[:, None], near) | calls.rooted[rows, None])
+            met = alike & (self._run_together(rows[:, None], near) | calls.rooted[rows, None])
             met &= (calls.group[near] == group) | (self._sizes[calls.group[near]] >= size)
             # A peer that makes such calls, but fewer in this step, may have lost the event.
             lost = np.array([self._counts[peer][kind] < own_counts[kind] for kind in kinds])
@@ -98,6 +99,12 @@ class _Vote:
             return np.full(len(rows), 0.5)
         bonus = SIZE_BONUS * np.log(size) / np.log(calls.world_size + 1)
         return np.asarray(fits + bonus + CLOSENESS_BONUS * closeness)
+
+    def _run_together(self, first: Ints, second: Ints) -> Flags:
+        """A long wait overlaps the calls of other groups too, but does not end with them."""
+        calls = self._calls
+        shorter = np.minimum(calls.duration[first], calls.duration[second])
+        return calls.meet(first, second) & (calls.end_gap(first, second) <= FAR_APART_US + shorter)
 
     def _peers(self, rank: int, group: int) -> list[int]:
         if group not in self._present:

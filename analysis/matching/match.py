@@ -14,7 +14,7 @@ from .clocks import Clocks
 from .groups import Groups, drop_false_sequences, resolve_peers
 from .inference import infer_groups
 from .leftovers import join_leftovers
-from .messages import match_messages
+from .messages import end_with_the_message, match_messages
 
 
 @dataclass
@@ -51,4 +51,6 @@ def match(summaries: Sequence[RankSummary]) -> Matching:
 
     match_messages(calls, leader)
     join_leftovers(calls, leader)
-    return Matching(calls, labels(leader), shifts, clocks.offsets)
+    collective = labels(leader)
+    end_with_the_message(calls, collective)
+    return Matching(calls, collective, shifts, clocks.offsets)

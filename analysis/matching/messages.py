@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import split_by
+from ..arrays import least_by, split_by
 from ..intervals import Flags, Ints
 from .align import align_by_order
-from .calls import UNKNOWN, Calls
+from .calls import HOST_JITTER_US, HOST_TOLERANCE_US, UNKNOWN, Calls
 
 
 class Legs(NamedTuple):
@@ -57,6 +57,26 @@ def match_messages(calls: Calls, leader: Ints) -> None:
         for receive, found in zip(receives.tolist(), scratch[receives].tolist(), strict=True):
             if found in sent:
                 _merge(calls, leader, members, sent[found], receive)
+
+
+def end_with_the_message(calls: Calls, collective: Ints) -> None:
+    """Gloo times an isend or irecv until it is waited for, which may be after another one's wait.
+
+    Where a thread has several open, each is taken to end when its other side had.
+    """
+    rows = calls.all[calls.paired & calls.on_host & (np.bincount(collective)[collective] == 2)]
+    if not len(rows):
+        return
+    first_end = calls.end[least_by(collective, calls.end)][collective]
+    last_start = calls.start[least_by(collective, -calls.start)][collective]
+    for own in split_by(calls.all[calls.paired & calls.on_host], calls.rank, calls.lane):
+        own = own[np.argsort(calls.end[own])]
+        behind_another = own[1:][calls.end[own[:-1]] > calls.start[own[1:]]]
+        held = np.intersect1d(behind_another, rows)
+        done = np.maximum(first_end[held], last_start[held])
+        late = calls.end[held] - done > HOST_JITTER_US
+        calls.end[held[late]] = done[late] + HOST_TOLERANCE_US
+    calls.duration[rows] = calls.end[rows] - calls.start[rows]
 
 
 def _merge(calls: Calls, leader: Ints, members: dict[int, list[int]], *rows: int) -> None:

@@ -103,15 +103,30 @@ def _may_be_trace(path: str) -> bool:
     if named_json and ".pt.trace." in name:
         return True
     try:
-        with closing(read_text(path, Counter(), _SNIFF_BYTES)) as chunks:
-            head = next(chunks, b"").lstrip()
+        head = _head(path)
     except InputError:
         return named_json
+    damaged = named_json and not _OUR_OWN_FORMAT.match(head) and not _is_json(head)
+    return _starts_a_trace(head) or damaged
+
+
+def is_trace(path: str) -> bool:
+    """Whether a file is there, and begins as a profiler's trace does."""
+    try:
+        return _starts_a_trace(_head(path))
+    except InputError:
+        return False
+
+
+def _head(path: str) -> bytes:
+    with closing(read_text(path, Counter(), _SNIFF_BYTES)) as chunks:
+        return next(chunks, b"").lstrip()
+
+
+def _starts_a_trace(head: bytes) -> bool:
     if _OUR_OWN_FORMAT.match(head):
         return False
-    if starts_with_events(head) or (head.startswith(b"{") and _TRACE_KEY.search(head)):
-        return True
-    return named_json and not _is_json(head)
+    return starts_with_events(head) or bool(head.startswith(b"{") and _TRACE_KEY.search(head))
 
 
 def _is_json(text: bytes) -> bool:

@@ -165,21 +165,27 @@ def _pair_alike(calls: list[_Call], works: list[_Work]) -> None:
         latest.append(bound)
     latest.reverse()
 
-    waiting, idle_since = 0, float("-inf")
+    in_parts = sum(call.has_parts for call in calls)
+    usual_parts = (len(works) - len(calls)) / max(in_parts, 1) + 1
+    waiting, parts, idle_since = 0, 0, float("-inf")
     for work, count, last in zip(works, issued, latest, strict=True):
-        if waiting and calls[waiting - 1].has_parts and _is_part(calls, waiting, work, last):
-            work.call = calls[waiting - 1]
+        previous = calls[waiting - 1] if waiting else None
+        if (
+            previous
+            and previous.has_parts
+            and (
+                waiting >= count  # The next call has not been made.
+                or (parts < round(usual_parts) and idle_since > calls[waiting].start)
+            )
+        ):
+            work.call = previous
+            parts += 1
         elif waiting < count:
             while waiting < last and _was_missed(calls, waiting, work, idle_since):
                 waiting += 1
             work.call = calls[waiting]
-            waiting += 1
+            waiting, parts = waiting + 1, 1
         idle_since = max(idle_since, work.end)
-
-
-def _is_part(calls: list[_Call], waiting: int, work: _Work, last: int) -> bool:
-    """Whether the work belongs to the previous call: the next is not free for it, or not made."""
-    return last < waiting or calls[waiting].start > work.start
 
 
 def _was_missed(calls: list[_Call], waiting: int, work: _Work, idle_since: float) -> bool:

@@ -82,10 +82,13 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
 def _write_outputs(analysis: Analysis, arguments: argparse.Namespace) -> list[str]:
     written = []
     if arguments.output is not None:
-        from stepwatch.reports.export import write_analysis
+        from stepwatch.reports.export import results_in, write_analysis
 
         names = write_analysis(analysis, arguments.output, arguments.export or ["text"])
         written.append(f"wrote analysis.json and {len(names) - 1} more to {arguments.output}")
+        if stale := sorted(set(results_in(arguments.output)) - set(names)):
+            more = f" and {len(stale) - 1} more" if len(stale) > 1 else ""
+            written.append(f"left from an earlier analysis, and not renewed: {stale[0]}{more}")
     if arguments.perfetto is not None:
         from stepwatch.reports.perfetto import write_perfetto
 

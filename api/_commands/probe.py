@@ -51,6 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.output is not None and os.environ.get("RANK", "0") == "0":
         folder_and_name(arguments.output)  # A bad name is refused before the measuring.
     largest = arguments.largest_mib and arguments.largest_mib * MIB
+    if largest and 2 * largest > _memory_bytes():
+        raise InputError(f"--largest-mib {arguments.largest_mib}: two such buffers exceed memory")
     try:
         with ExitStack() as stack:
             with _stdout_to_stderr():
@@ -66,6 +68,13 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"stepwatch: the probe failed on rank {rank}: {cause}", file=sys.stderr)
         return COULD_NOT_MEASURE
     return SOMETHING_STANDS_OUT if arguments.check and result.findings else 0
+
+
+def _memory_bytes() -> float:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):  # Not every system tells.
+        return math.inf
 
 
 def _say(job: Job, stage: str) -> None:

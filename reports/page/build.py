@@ -79,6 +79,11 @@ def _bare(names: list[str], progress: OnProgress | None) -> Analysis:
         place = open_folder(names[0])
         if place.location.endswith("analysis.json") and place.fs.isfile(place.root):
             return decode(place.fs.cat_file(place.root), Analysis, names[0])
+        if place.fs.isdir(place.root) and place.exists("analysis.json"):
+            try:
+                return _analyze(names, progress)
+            except InputError:  # The output folder of `stepwatch analyze` has no traces.
+                return _bare([place.url("analysis.json")], progress)
     return _analyze(names, progress)
 
 

@@ -92,6 +92,24 @@ def every_operation():
     record("operations", step)
 
 
+def out_of_step():
+    """No call needs all ranks at once, so they drift a step apart."""
+    rank, data, received = dist.get_rank(), torch.ones(ELEMENTS), torch.ones(ELEMENTS)
+
+    def gather():
+        delay(2)
+        dist.gather(data, [data.clone() for _ in range(4)] if rank == 0 else None)
+
+    def ring():
+        delay(2)
+        for each in dist.isend(data, (rank + 1) % 4), dist.irecv(received, (rank - 1) % 4):
+            each.wait()
+
+    for step in (gather, ring):
+        record(step.__name__, step)
+        dist.barrier()
+
+
 def train(model, slow_rank):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
@@ -122,7 +140,7 @@ def fsdp():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    for scenario in (ddp, *[fsdp] * HAS_FSDP, chain, every_operation, subgroups):
+    for scenario in (ddp, *[fsdp] * HAS_FSDP, chain, every_operation, out_of_step, subgroups):
         scenario()
     dist.barrier()
     dist.destroy_process_group()

@@ -31,6 +31,8 @@ def waited(window, waiter, cause, field="wait_us"):
         ("fsdp", 1, [0, 2, 3]),
         ("chain", 1, [0, 2, 3]),
         ("operations", 0, [1, 2, 3]),
+        ("gather", 2, [0]),
+        ("ring", 2, [1]),
         ("subgroups", 3, [0, 1, 2]),
         ("pairs-only", 3, [2]),
         ("send-in-pairs", 2, [3]),

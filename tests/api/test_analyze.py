@@ -43,6 +43,19 @@ def as_json(capfd):
     return run
 
 
+def test_an_ascii_terminal_gets_stand_ins(traces):
+    output = run_python([*COMMAND[1:], "traces"], env={"PYTHONIOENCODING": "ascii"}).output
+    assert " us " in output
+    assert output.isascii()
+
+
+def test_an_export_of_an_earlier_analysis_is_pointed_out(traces, capfd):
+    assert main(["analyze", "traces", "-o", "out", "--export", "db"]) == 0
+    assert "earlier" not in capfd.readouterr().err
+    assert main(["analyze", "traces", "-o", "out"]) == 0
+    assert capfd.readouterr().err.endswith("not renewed: analysis.db\n")
+
+
 def test_it_prints_the_verdict_and_tables_and_writes_nothing(traces, capfd):
     assert main(["analyze", "traces"]) == 0
     out, err = capfd.readouterr()
@@ -129,7 +142,8 @@ def test_an_unreadable_file_is_named_and_the_rest_are_analysed(traces, capfd):
         (["traces", "-o", ""], "not ''"),
         (["traces", "--perfetto", "traces"], "traces: is a folder"),
         (["traces", "--perfetto", "pipe"], "pipe: is not a regular file"),
-        (["traces", "--perfetto", "traces/rank0.pt.trace.json"], "is one of the traces"),
+        (["traces", "--perfetto", "traces/rank0.pt.trace.json"], "is a trace"),
+        (["notes.txt", "--perfetto", "traces/rank0.pt.trace.json"], "is a trace"),
     ],
 )
 def test_bad_input_gets_one_line_and_status_2(words, complaint, traces, capfd):

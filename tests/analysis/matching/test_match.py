@@ -267,3 +267,49 @@ def test_the_jitter_of_gloos_calls_is_not_taken_for_a_clock_offset(seed, tmp_pat
             job.work(1000, extra={1: 50_000})
             job.collective()
     assert [rank.clock_offset_us for rank in window_of(job, tmp_path).ranks] == [0, 0, 0]
+
+
+def grid_of_equal_calls():
+    """Pairs, and then the pairs across them, reduce equal buffers on gloo. Rank 3 is late."""
+    job = Job(4, "gloo", jitter=80)
+    for _ in range(6):
+        with job.step():
+            job.work(10_000, extra={3: 40_000})
+            for ranks in ((0, 1), (2, 3)):
+                job.collective(ranks=ranks)
+            job.work(5000)
+            for ranks in ((0, 2), (1, 3)):
+                job.collective(ranks=ranks)
+    return job
+
+
+def test_equal_calls_of_other_groups_make_no_clock_offset(tmp_path):
+    window = window_of(grid_of_equal_calls(), tmp_path, host=lambda rank: f"node{rank // 2}")
+    assert [rank.clock_offset_us for rank in window.ranks] == [0] * 4
+    assert window.straggler.rank == 3
+
+
+def test_a_long_wait_for_a_missing_rank_joins_no_other_group(tmp_path):
+    paths = grid_of_equal_calls().write(tmp_path, ranks=[0, 1, 2], host=lambda rank: "node")
+    (window,) = analyze(paths).windows
+    assert [group.ranks for group in window.groups if group.matched] == [[0, 1], [0, 2]]
+
+
+def test_a_receive_that_is_waited_for_behind_a_send_ends_with_its_message(tmp_path):
+    job = Job(3, "gloo")
+    with job.step():
+        job.send(0, 1, transfer=50)
+        job.work(40_000, ranks=[2])
+        job.send(1, 2, transfer=50)
+    receive, send = job.calls[1]
+    job.calls[1][0] = receive._replace(end=send.end + 2)
+    window = window_of(job, tmp_path, host=lambda rank: "node")
+    assert window.ranks[1].transfer_us < 500
+    assert window.ranks[1].wait_us == pytest.approx(40_000, abs=500)
+
+
+def test_waiting_for_a_rank_that_lost_its_events_is_not_blamed_on_the_network(tmp_path):
+    job = data_parallel(4, delays={2: 60_000}, buckets=1)
+    window = window_of(job, tmp_path, drop=lambda rank, call: rank == 2)
+    assert window.verdict.kind == "unknown"
+    assert window.verdict.headline.endswith("events are missing on rank 2")

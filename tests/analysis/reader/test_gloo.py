@@ -36,6 +36,15 @@ def pairs(events, **options):
     return [(each.issued, each.start) for each in collectives(events, **options)]
 
 
+@pytest.mark.parametrize("apart", [1000, 6])
+def test_a_reduce_scatter_of_a_list_keeps_its_own_parts(apart):
+    """Blocking calls, and calls that are all queued before the first part starts."""
+    events = [call(10 + apart * index, 8, "reduce_scatter_") for index in range(3)]
+    events += [work(50 + 1000 * index + 100 * part, 8) for index in range(3) for part in range(4)]
+    found = [(each.issued, each.start, each.end) for each in collectives(events)]
+    assert found == [(10 + apart * i, 50 + 1000 * i, 370 + 1000 * i) for i in range(3)]
+
+
 def test_sizes_restore_the_order_of_issue():
     events = [call(10, 8), call(20, 9), work(30, 9), work(40, 8, thread=202)]
     assert pairs(events) == [(10, 40), (20, 30)]

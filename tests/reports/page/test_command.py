@@ -41,6 +41,19 @@ def test_an_analysis_file_gives_the_same_charts_as_its_traces(traces, tmp_path):
     assert chart_data(report("analysis.json")) == chart_data(report(sorted(traces.iterdir())))
 
 
+def test_the_output_folder_of_analyze_gets_a_report(traces):
+    assert main(["analyze", str(traces), "-o", "results"]) == 0
+    assert chart_data(report("results")) == chart_data(report(traces))
+
+
+def test_a_report_never_replaces_a_trace(traces, capsys):
+    trace = next(traces.iterdir())
+    before = trace.read_bytes()
+    assert main(["report", str(traces), "-o", str(trace)]) == 2
+    assert "is a trace" in capsys.readouterr().err
+    assert trace.read_bytes() == before
+
+
 def test_traces_that_a_killed_job_left_unanalysed_are_analysed(traces, tmp_path):
     run = MadeUpRun(tmp_path / "run", ranks=4)
     run.profile(made_up_window(first_step=1))

@@ -114,6 +114,7 @@ def test_alone_it_measures_one_rank_and_saves_the_result(capfd):
         (["--seconds", "0"], {}, "--seconds must be above 0, not 0"),
         (["--timeout", "nan"], {}, "--timeout must be above 0, not nan"),
         (["--largest-mib", "-1"], {}, "--largest-mib must be above 0, not -1"),
+        (["--largest-mib", "99999999999"], {}, "two such buffers exceed memory"),
         (["-o", "."], {}, ".: is a folder"),
         (["--device", "cuda"], {"LOCAL_RANK": "99"}, "needs GPU"),
         (["--device", "cpu"], {"WORLD_SIZE": "2"}, "RANK"),
