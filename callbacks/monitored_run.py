@@ -211,7 +211,8 @@ class MonitoredRun:
 
     def _summarise(self, state: State, progress: Progress) -> None:
         ledger, wall = self.tracker.ledger, progress.elapsed_seconds
-        share = min(ledger.productive_seconds(self.tracker.trains) / wall, 1.0) if wall else 0.0
+        productive = ledger.productive_seconds(self.tracker.trains)
+        share = min(productive / wall, 1.0) if wall and productive is not None else None
         totals, communication = ledger.totals(), self.recorder.communication
         self._run.events.write(
             "end",

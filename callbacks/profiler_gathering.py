@@ -47,6 +47,9 @@ class Gathering:
         self._ticker = Ticker("analysis", _IDLE_SECONDS, self._work, finish=self._finish)
         self._ticker.start()
 
+    def open(self) -> None:
+        """Rank 0 connects on its own thread."""
+
     def deliver(self, delivery: Delivery, on_analysed: OnAnalysed) -> None:
         self._open.append(_Open(delivery, on_analysed, time.monotonic()))
         self._ticker.wake()

@@ -86,9 +86,11 @@ class Ledger:
         """Seconds by phase, of all that has ended. Call `end_stretch` first."""
         return {phase: seconds for phase, seconds in self._seconds.items() if seconds > 0}
 
-    def productive_seconds(self, trains: bool) -> float:
+    def productive_seconds(self, trains: bool) -> float | None:
         """Time in the model's own work: no loading, waiting for other ranks or stalled step."""
         phases = [STEP_PHASES[index] for index in _COMPUTING] if trains else _EVALUATING
+        if trains and not any(self._seconds.get(phase) for phase in phases):
+            return None  # The step's parts were not marked.
         return max(sum(self._seconds.get(phase, 0.0) for phase in phases) - self._unproductive, 0.0)
 
 

@@ -1,14 +1,14 @@
 """Hooks on a torch model: the phases that a framework does not announce, and DDP's waiting."""
 
-import functools
-import logging
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 from .communication import from_reducer
-from .guard import report_fault, shielded
+from .guard import shielded
 from .log import warn_once
+from .module_hooks import Hook, after_forward, before_forward
 from .phases import BACKWARD, FORWARD, OPTIMIZER, OTHER, STEP_PHASES
 from .recorder import Recorder
 
@@ -35,35 +35,6 @@ def watch_model(
     return undo.close
 
 
-class _Hook:
-    """Never raises, is nothing to torch.compile, and does nothing in a copy of the model."""
-
-    def __init__(self, action: Callable[..., object]) -> None:
-        import torch
-
-        self._action = action
-        self._is_compiling = torch.compiler.is_compiling
-
-    def __call__(self, *arguments: Any) -> None:
-        if self._is_compiling():
-            return
-        try:
-            self._action(*arguments)
-        except Exception as error:  # noqa: BLE001
-            report_fault("a hook on the model", error)
-
-    def __deepcopy__(self, memo: object) -> Callable[..., None]:
-        return _ignore
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A saved model must load without stepwatch. Logging at level 0 takes anything and is mute.
-        return functools.partial, (logging.getLogger("stepwatch").log, logging.NOTSET)
-
-
-def _ignore(*_: object) -> None:
-    pass
-
-
 def _without_wrappers(model: Any) -> Any:
     """Look through Fabric's and torch.compile's wrappers for DDP's; else keep the outermost."""
     import torch
@@ -88,7 +59,7 @@ def _watch_ddp(recorder: Recorder, ddp: Any, undo: ExitStack) -> None:
     # DDP waits for its all-reduces in a callback that it queues after the last gradient. One
     # queued at any gradient runs just before it, where this rank's own backward work has ended.
     trained = [parameter for parameter in ddp.parameters() if parameter.requires_grad]
-    at_gradient = _Hook(lambda gradient: _after_backward_compute(wait_for_reducer))
+    at_gradient = Hook(lambda gradient: _after_backward_compute(wait_for_reducer))
 
     def wait_for_reducer() -> None:
         recorder.begin_wait()
@@ -97,9 +68,8 @@ def _watch_ddp(recorder: Recorder, ddp: Any, undo: ExitStack) -> None:
     for parameter in trained[:1] + trained[1:][-1:]:
         undo.callback(parameter.register_hook(at_gradient).remove)
     if ddp.broadcast_buffers and next(ddp.buffers(), None) is not None:
-        begin, end = _Hook(lambda *_: recorder.begin_wait()), _Hook(lambda *_: recorder.end_wait())
-        undo.enter_context(ddp.register_forward_pre_hook(begin))
-        undo.enter_context(ddp.module.register_forward_pre_hook(end, prepend=True))
+        undo.enter_context(ddp.register_forward_pre_hook(Hook(lambda *_: recorder.begin_wait())))
+        before_forward(undo, ddp.module, lambda *_: recorder.end_wait())
     _read_reducer(recorder, ddp, undo)
 
 
@@ -122,7 +92,7 @@ def _read_reducer(recorder: Recorder, ddp: Any, undo: ExitStack) -> None:
             if calls <= _READ_REDUCER_EVERY or calls % _READ_REDUCER_EVERY == 1:
                 recorder.communication = from_reducer(module._get_ddp_logging_data(), on_host)
 
-    undo.enter_context(ddp.register_forward_hook(_Hook(read)))
+    after_forward(undo, ddp, read)
 
 
 def _mark_phases(recorder: Recorder, model: Any, after_backward: str, undo: ExitStack) -> None:
@@ -132,10 +102,16 @@ def _mark_phases(recorder: Recorder, model: Any, after_backward: str, undo: Exit
         register_optimizer_step_pre_hook,
     )
 
+    training_thread = threading.get_ident()
+
     def mark(phase: str) -> None:
         # A model is also called during validation, and by hooks between steps.
         if recorder.phase_now in STEP_PHASES:
             recorder.enter(phase)
+
+    def mark_if_ours(phase: str) -> None:
+        if threading.get_ident() == training_thread:  # These hooks are on every optimizer.
+            mark(phase)
 
     def forward_begins(*_: object) -> None:
         if torch.is_grad_enabled():
@@ -150,11 +126,11 @@ def _mark_phases(recorder: Recorder, model: Any, after_backward: str, undo: Exit
         # Queued twice over, so that it comes after DDP's wait.
         _after_backward_compute(lambda: _after_backward_compute(lambda: mark(after_backward)))
 
-    backward_hook = torch.utils.hooks.unserializable_hook(_Hook(backward_begins))
-    undo.enter_context(model.register_forward_pre_hook(_Hook(forward_begins), prepend=True))
-    undo.enter_context(model.register_forward_hook(_Hook(forward_ends)))
-    undo.enter_context(register_optimizer_step_pre_hook(_Hook(lambda *_: mark(OPTIMIZER))))
-    undo.enter_context(register_optimizer_step_post_hook(_Hook(lambda *_: mark(OTHER))))
+    backward_hook = torch.utils.hooks.unserializable_hook(Hook(backward_begins))
+    before_forward(undo, model, forward_begins)
+    after_forward(undo, model, forward_ends)
+    undo.enter_context(register_optimizer_step_pre_hook(Hook(lambda *_: mark_if_ours(OPTIMIZER))))
+    undo.enter_context(register_optimizer_step_post_hook(Hook(lambda *_: mark_if_ours(OTHER))))
 
 
 def _first_with_gradient(output: Any) -> list[Any]:

@@ -39,7 +39,7 @@ def progress_line(progress: Progress) -> str:
 def summary_lines(
     heading: str,
     wall_seconds: float,
-    productive_share: float,
+    productive_share: float | None,
     phase_seconds: dict[str, float],
     communication: Communication | None,
 ) -> list[str]:
@@ -49,9 +49,8 @@ def summary_lines(
         for phase, seconds in largest_first[:_MOST_PHASES_SHOWN]
         if seconds > wall_seconds * _LEAST_SHARE_SHOWN
     )
-    lines = [
-        f"{heading} after {duration(wall_seconds)}, {productive_share:.0%} productive: {shares}"
-    ]
+    productive = "" if productive_share is None else f", {productive_share:.0%} productive"
+    lines = [f"{heading} after {duration(wall_seconds)}{productive}: {shares}"]
     if communication and communication.comm_seconds is not None:
         line = (
             f"gradient all-reduce: {duration(communication.comm_seconds)} in the last sampled step"

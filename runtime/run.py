@@ -23,7 +23,7 @@ _joining = threading.Lock()
 
 @dataclass
 class _Shared:
-    """One run in this process. Callbacks join it until the first of them leaves."""
+    """One run on one thread. Callbacks join it until the first of them leaves."""
 
     id: str
     place: tuple[int, int, int]
@@ -33,7 +33,7 @@ class _Shared:
     members: list["Run"] = field(default_factory=list)
 
 
-_joinable: _Shared | None = None
+_joinable: dict[int, _Shared] = {}  # By thread: a tuner may run several fits at once.
 
 
 class Run:
@@ -66,13 +66,12 @@ class Run:
 
     def close(self) -> bool:
         """Leave the run. True for the last callback that writes to this folder."""
-        global _joinable
         with _joining:
             if self not in self._shared.members:
                 return False
             self._shared.members.remove(self)
-            if _joinable is self._shared:
-                _joinable = None
+            for thread in [key for key, each in _joinable.items() if each is self._shared]:
+                del _joinable[thread]
             if not self._shared.members:
                 self._shared.store = None  # Holding it would keep the server's port taken.
             if self._sibling():
@@ -93,18 +92,17 @@ def open_run(
     rank: int | None = None,
     world_size: int | None = None,
 ) -> Run:
-    """Join the run that is starting in this process, or begin one. No rank waits for another.
+    """Join the run that is starting on this thread, or begin one. No rank waits for another.
 
     `root` is the framework's own folder. Rank and size default to torch.distributed's.
     """
-    global _joinable
     if rank is None or world_size is None:
         rank, world_size = rank_and_world_size()
     place = (os.getpid(), rank, world_size)
     with _joining:
-        shared = _joinable
+        shared = _joinable.get(threading.get_ident())
         if shared is None or shared.place != place or id(owner) in shared.owners:
-            shared = _joinable = _begin(place)
+            shared = _joinable[threading.get_ident()] = _begin(place)
         default = posixpath.join(os.fspath(root or os.getcwd()), "stepwatch", shared.id)
         run = Run(shared, default if output_dir is None else os.fspath(output_dir))
         shared.owners.add(id(owner))

@@ -53,7 +53,7 @@ class Tracker:
         self._costs = Costs(step_history, epoch_history)
         self._average_step = RollingMean(step_history)
         self._average_epoch = RollingMean(epoch_history)
-        self._started = self._planned_at = self._epoch_started = recorder.clock()
+        self._started = self._planned_at = self._epoch_started = recorder.position().since
         self._round_ended: float | None = None
         self._last_batch: tuple[float, float] | None = None  # its end, and its seconds
         self._epoch_turns: dict[int, list[float]] = {}  # by step: the gap, and its first fetch

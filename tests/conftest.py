@@ -24,7 +24,7 @@ def _own_folder_and_fresh_run(tmp_path, monkeypatch):
     from stepwatch.runtime import log, run
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(run, "_joinable", None)
+    monkeypatch.setattr(run, "_joinable", {})
     log.forget_warnings()
 
 

@@ -20,6 +20,7 @@ from ...callbacks.monitored_run import close_abandoned_runs
 from ...runtime import phases
 from ...runtime.guard import guarded, shielded
 from ...runtime.plan import Plan
+from .._callers import calling_locals
 from .._intercept import intercept
 from ..sinks import sinks_from_environment
 from ._plan import Passes, liveness_of, passes_of, training_plan
@@ -39,6 +40,7 @@ class TimeMonitor(BaseMonitor, keras.callbacks.Callback):  # type: ignore[misc]
     _batch = _unfinished = 0
     _length: int | None = None
     _fetches_in_step = False
+    _after_batch = phases.DATA
 
     @guarded
     def on_train_begin(self, logs: Any = None) -> None:
@@ -49,6 +51,7 @@ class TimeMonitor(BaseMonitor, keras.callbacks.Callback):  # type: ignore[misc]
             self._intercept_steps(run.undo, "train_function")
             intercept(run.undo, model, "save", self._save)
             intercept(run.undo, model, "save_weights", self._save)
+            self._intercept_callbacks(run.undo)
 
     @guarded
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -116,6 +119,7 @@ class TimeMonitor(BaseMonitor, keras.callbacks.Callback):  # type: ignore[misc]
         model = self._keras_model() if keras.backend.backend() == "torch" else None
         weights = getattr(model, "weights", None)
         self._plan, self._unfinished, self._fetches_in_step = None, 0, False
+        self._after_batch = phases.DATA
         self.begin_run(
             plan,
             framework=f"Keras on {keras.backend.backend()}",
@@ -151,6 +155,21 @@ class TimeMonitor(BaseMonitor, keras.callbacks.Callback):  # type: ignore[misc]
             around = self._torch_step if backend == "torch" else self._jax_step
             intercept(undo, model, name, around)
 
+    def _intercept_callbacks(self, undo: ExitStack) -> None:
+        callbacks = calling_locals("keras", "fit")[1].get("callbacks")
+        if not isinstance(callbacks, keras.callbacks.CallbackList):
+            return
+        self._after_batch = phases.OTHER
+        intercept(undo, callbacks, "on_train_batch_end", self._fetch_afterwards)
+        for callback in callbacks.callbacks:
+            if isinstance(callback, keras.callbacks.ProgbarLogger):
+                intercept(undo, callback, "on_epoch_end", _print_without_figures)
+
+    def _fetch_afterwards(self, hooks: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        hooks(*args, **kwargs)
+        if (run := self._open_run) and run.recorder.phase_now == phases.OTHER:
+            self.begin_fetch()
+
     def _begin_batches(self, passes: Passes, index: int, batch: int) -> None:
         self._end_batches()
         self._batch = batch
@@ -165,7 +184,7 @@ class TimeMonitor(BaseMonitor, keras.callbacks.Callback):  # type: ignore[misc]
         elif count:
             # JAX waits for all the steps that it has queued at an epoch's end. That is no fetch.
             is_last = self._batch + count == self._length
-            self.end_batch(count, phases.EPOCH_END if is_last else phases.DATA)
+            self.end_batch(count, phases.EPOCH_END if is_last else self._after_batch)
 
     def _torch_step(self, step: Callable[..., Any], data: Any) -> Any:
         result = step(data)
@@ -205,3 +224,8 @@ class TimeMonitor(BaseMonitor, keras.callbacks.Callback):  # type: ignore[misc]
         finally:
             if before:
                 self._stay_in(before)
+
+
+def _print_without_figures(on_epoch_end: Callable[..., Any], epoch: int, logs: Any = None) -> None:
+    """The console has our own progress lines."""
+    on_epoch_end(epoch, logs and {key: logs[key] for key in logs if key not in _LOGGED})

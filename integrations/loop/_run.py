@@ -91,6 +91,7 @@ class TrackedRun:
         self._step = start_step or 0
         self._last_validated: Place | None = None
         self._has_trained = self._in_batch = self._was_entered = False
+        self._is_whole_pass = True  # The first after a resume may be the rest of an epoch.
         self._current_pass: object = None
 
     def __enter__(self) -> TrackedRun:
@@ -176,15 +177,19 @@ class TrackedRun:
     def _begin_epoch(self, length: int | None) -> None:
         self._end_epoch()
         self._plan, start = replace(self._plan, epoch_steps=length), None
+        done, self._is_whole_pass = 0, True
         if not self._has_trained:
             self._has_trained = True
             if self._start_step is None:
                 self._step = self._epoch * (length or 0)
-            start = self._last_validated = Place(self._step, self._epoch)
+            if length and 0 < self._step - self._epoch * length < length:
+                done = self._step - self._epoch * length
+            self._is_whole_pass = self._step == self._epoch * (length or 0)
+            start = self._last_validated = Place(self._step, self._epoch, done)
             for profiler in self._profilers:
                 profiler.begin_run(framework=_FRAMEWORK, root=self._root, step=self._step)
         self._monitor.set_plan(self._plan, start)
-        self._monitor.begin_epoch(self._epoch)
+        self._monitor.begin_epoch(self._epoch, done)
         self._monitor.begin_fetch()
 
     def _end_batch(self, then: str) -> None:
@@ -200,7 +205,7 @@ class TrackedRun:
                 self._end_batch(phases.EPOCH_END)
             self._current_pass = None
             self._epoch += 1
-            self._monitor.end_epoch()
+            self._monitor.end_epoch(self._is_whole_pass)
 
     def _evaluate(self, loader: Iterable[_Batch]) -> Iterator[_Batch]:
         if self._current_pass is _LEFT:

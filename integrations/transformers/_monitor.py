@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
@@ -26,7 +27,7 @@ class TimeMonitor(BaseMonitor, TrainerCallback):
     __doc__ = BaseMonitor.__doc__
 
     _epoch = _epoch_step = _evaluations_under_way = 0
-    _in_epoch = _is_logging = False
+    _in_epoch = _sees_fetch = False
 
     @guarded
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
@@ -37,7 +38,8 @@ class TimeMonitor(BaseMonitor, TrainerCallback):
         )
         plan, start = training_plan(args, state, loader, eval_dataset)
         self._epoch, self._epoch_step = start.epoch, start.epoch_step
-        self._evaluations_under_way, self._in_epoch, self._is_logging = 0, False, False
+        self._evaluations_under_way, self._in_epoch = 0, False
+        self._sees_fetch = hasattr(trainer, "get_batch_samples")
         model = getattr(trainer, "model_wrapped", objects.get("model"))
         self._begin(args, plan, "fit", TRAINING_LOOP, start=start, model=model, mark_phases=True)
         if trainer is None:
@@ -53,15 +55,11 @@ class TimeMonitor(BaseMonitor, TrainerCallback):
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._enter(phases.OTHER)  # Until the model's hooks know better.
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._is_logging = control.should_log
-        self.end_batch(1, phases.OTHER if self._is_logging else phases.DATA)
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.end_batch(1, phases.OTHER if self._sees_fetch else phases.DATA)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        if self._is_logging:
-            self._is_logging = False
-            self.begin_fetch()
-        elif "train_loss" in (logs or ()):  # Loading the best model follows.
+        if "train_loss" in (logs or ()):  # Loading the best model follows.
             self._enter(phases.ENDING)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -111,15 +109,21 @@ class TimeMonitor(BaseMonitor, TrainerCallback):
         )
 
     def _mark_what_has_no_hook(self, undo: ExitStack, trainer: Any) -> None:
+        intercept(undo, trainer, "get_batch_samples", self._fetch)
         intercept(undo, trainer, "evaluate", self._evaluate)
         intercept(undo, trainer, "_save_checkpoint", self._save)
         intercept(undo, trainer, "log", self._log_with_figures)
         if trainer.args.world_size > 1:
             # The ranks count their tokens together after the fetch: that is where they meet.
             intercept(undo, trainer.accelerator, "gather", self._wait)
+            intercept(undo, trainer, "_maybe_log_save_evaluate", partial(self._pool_loss, trainer))
         for callback in trainer.callback_handler.callbacks:
             if isinstance(callback, PrinterCallback | ProgressCallback):
                 intercept(undo, callback, "on_log", _print_without_figures)
+
+    def _fetch(self, fetch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._stay_in(self._fetch_phase)
+        return fetch(*args, **kwargs)
 
     def _evaluate(self, evaluate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # It calls itself for each of several data sets, which together are one validation.
@@ -135,14 +139,23 @@ class TimeMonitor(BaseMonitor, TrainerCallback):
 
     def _end_evaluation(self) -> None:
         self.end_validation()
-        if self._in_epoch:
+        if self._in_epoch and not self._sees_fetch:
             self.begin_fetch()
 
     def _save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.begin_checkpoint()
         result = save(*args, **kwargs)
-        self._enter(phases.DATA if self._in_epoch else phases.EPOCH_END)
+        # Otherwise it lasts until the next fetch, for callbacks upload it in `on_save`.
+        if self._in_epoch and not self._sees_fetch:
+            self.begin_fetch()
         return result
+
+    def _pool_loss(
+        self, trainer: Any, log: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if trainer.control.should_log:  # The ranks gather their losses, and then comes `log`.
+            self.begin_wait()
+        return log(*args, **kwargs)
 
     def _wait(self, gather: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.begin_wait()
@@ -153,6 +166,7 @@ class TimeMonitor(BaseMonitor, TrainerCallback):
     def _log_with_figures(
         self, log: Callable[..., Any], /, logs: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        self.end_wait()
         # In `on_log` it would be too late: the Trainer's reporters come before our callback.
         return log({**logs, **self.figures()} if "loss" in logs else logs, *args, **kwargs)
 

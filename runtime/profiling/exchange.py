@@ -35,6 +35,9 @@ class Delivery(msgspec.Struct):
 class Courier(Protocol):
     """Where a rank's trace thread leaves its deliveries."""
 
+    def open(self) -> None:
+        """Called on that thread as the run begins."""
+
     def deliver(self, delivery: Delivery, on_analysed: OnAnalysed) -> None: ...
 
     def collect_receipts(self, wait: bool) -> None:
@@ -55,6 +58,10 @@ class Sender:
         self._store: Store | None = None
         self._receipts: dict[str, Callable[[], None]] = {}
         self._deadline = 0.0
+
+    def open(self) -> None:
+        # If the store's host dies, an open connection fails at once. A new one tries for minutes.
+        self._store = self._connect()
 
     def deliver(self, delivery: Delivery, on_analysed: OnAnalysed) -> None:
         store = self._store = self._store or self._connect()

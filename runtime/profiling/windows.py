@@ -41,7 +41,7 @@ class Windows:
         self._pause_seconds = 0.0
         self._calm_from: int | None = None
         self._stopped = False
-        self._any_begun = False
+        self._any_begun = self._any_recorded = False
 
     @property
     def is_open(self) -> bool:
@@ -130,7 +130,8 @@ class Windows:
             with self._pause():
                 capture.stop(_PATIENCE_SECONDS)
         self._forget()
-        self._explain(window)
+        if window.reason != "schedule" or not self._any_recorded:
+            self._explain(window)
         self._writer.add_nothing(window, "its run ended first")
 
     def _export(self, capture: Capture, window: Window) -> None:
@@ -153,6 +154,7 @@ class Windows:
         export = Export(
             path, window, steps, unfinished, partial, groups, calls, self._pause_seconds
         )
+        self._any_recorded = True
         self._writer.add(export)
 
     def _explain(self, window: Window) -> None:

@@ -75,6 +75,9 @@ class TraceWriter:
         self._side = SideProcess()
         self._ticker = Ticker("traces", 1.0, self._work, finish=self._finish)
         self._ticker.start()
+        if courier:
+            self._waiting.append(_Waiting(courier.open))
+            self._ticker.wake()
 
     @property
     def is_behind(self) -> bool:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..phases import STEP_PHASES
+from ..phases import CHECKPOINT, STEP_PHASES
 from .collectives import UNNAMED
 from .report import Activity, Cause, Collective, RankState
 from .snapshot import Snapshot
@@ -71,7 +71,9 @@ def _odd_ones_out(parties: list[list[RankState]]) -> tuple[Cause, Sequence[RankS
     waiting = sorted((rank for party in parties for rank in party), key=lambda rank: rank.rank)
     outside = [rank for rank in waiting if not str(rank.phase).startswith(STEP_PHASES)]
     if 0 < len(outside) < len(waiting):
-        return "left", outside
+        # A save that only some ranks make can come from anywhere in the loop.
+        saving = all(rank.phase == CHECKPOINT for rank in outside)
+        return "mismatch" if saving else "left", outside
     novel = [rank for rank in waiting if rank.collective and rank.collective.seen_before is False]
     if 0 < len(novel) <= len(waiting) / 2:
         return "mismatch", novel

@@ -65,6 +65,11 @@ def test_several_steps_at_a_time_still_give_a_trace():
     assert recorded_steps(".") == [[16]]
 
 
+def test_a_run_that_ends_in_a_later_windows_warm_up_gets_no_warning(log):
+    train(ScheduledProfiler(repeat=0), 11)
+    assert (recorded_steps("."), log.warnings) == ([[7, 8, 9]], [])
+
+
 @pytest.mark.parametrize("steps", [3, 6, 7])
 def test_a_run_shorter_than_the_schedule_gets_one_line(log, steps):
     train(ScheduledProfiler(), steps)

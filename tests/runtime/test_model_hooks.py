@@ -60,6 +60,46 @@ def test_copies_of_a_hooked_model_work_and_hold_nothing_of_ours():
     assert b"stepwatch." not in saved.getvalue()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_hooked_model_and_its_copies_can_be_scripted():
+    recorder, model, saved = Recorder(), torch.nn.Sequential(torch.nn.Linear(4, 1)), io.BytesIO()
+    attributes, rows = set(vars(model)), torch.ones(4)
+    own = model.register_forward_hook(lambda *_: None)
+    unhooks = [watch_model(each, model, mark_phases=True) for each in (recorder, Recorder())]
+    assert list(copy.deepcopy(model)._forward_hooks) == [own.id]
+    own.remove()
+    unhooks.pop()()
+    torch.save(model, saved)
+    copies = [copy.deepcopy(model), torch.load(io.BytesIO(saved.getvalue()), weights_only=False)]
+    for each in (*copies, model):
+        assert torch.equal(torch.jit.script(each)(rows), each(rows))
+
+    torch.optim.SGD(model.parameters()).step()
+    recorder.enter("data")
+    model(rows)
+    assert recorder.position().phase == "forward"
+
+    torch.jit.script(model)
+    unhooks.pop()()
+    for each in (*copies, model):
+        assert set(vars(each)) - attributes == {"__overloads__"}  # TorchScript adds that.
+        assert not each._forward_hooks
+        assert not each._forward_pre_hooks
+
+
+def test_a_model_that_copies_itself_gets_hooks_that_do_nothing():
+    recorder, saved = Recorder(), io.BytesIO()
+    model = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 1))
+    unhook = watch_model(recorder, model, mark_phases=True)
+    twin = copy.deepcopy(model)
+    unhook()
+    recorder.enter("data")
+    assert torch.equal(twin(torch.ones(4)), model(torch.ones(4)))
+    assert recorder.position().phase == "data"
+    torch.save(twin._forward_hooks, saved)
+    assert b"stepwatch." not in saved.getvalue()
+
+
 def test_a_hooked_model_compiles_to_one_graph():
     model = torch.nn.Sequential(torch.nn.Linear(4, 1))
     compiled = torch.compile(model, backend="eager", fullgraph=True)

@@ -1,6 +1,7 @@
 import json
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
@@ -35,6 +36,15 @@ def test_a_run_that_was_never_closed_is_not_joined_by_its_own_callback():
     abandoned, fresh = open_run(MONITOR), open_run(MONITOR)
     assert abandoned.id != fresh.id
     assert abandoned.close() and fresh.close()
+
+
+def test_fits_on_two_threads_are_two_runs():
+    first = open_run(MONITOR)
+    with ThreadPoolExecutor(1) as other_thread:
+        second = other_thread.submit(open_run, object()).result()
+    profiler = open_run(PROFILER)
+    assert second.id != first.id == profiler.id
+    assert [each.close() for each in (first, second, profiler)] == [False, True, True]
 
 
 def test_events_are_all_there_after_the_close(location):

@@ -150,6 +150,21 @@ def test_phases(monitor):
     assert monitor.progress.phase_seconds == expected
 
 
+def test_time_in_callbacks_is_not_the_loaders_and_the_console_gets_no_figures(monitor, capsys):
+    clock = on_fake_clock(monitor)
+
+    class Slow(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            clock.advance(4)
+
+    history = tiny_model().fit(Dataset(4), callbacks=[Slow(), monitor], verbose=2).history
+    parts = monitor.progress.phase_seconds
+    assert (parts["data"], parts["other"]) == (0, 3)  # The last call follows the last step.
+    assert "stepwatch/other_seconds" in history
+    printed = capsys.readouterr().out
+    assert ("loss" in printed, "stepwatch/" in printed) == (True, False)
+
+
 def test_a_checkpoint_is_timed_apart_and_the_model_is_left_as_it_was(monitor):
     clock, model = on_fake_clock(monitor), tiny_model()
     get_config = model.get_config

@@ -153,6 +153,27 @@ def test_a_hanging_loader_is_a_stall_in_data(log):
         assert list(run.train(batches())) == list(range(9))
 
 
+def test_a_resume_in_mid_epoch():
+    class Resuming(list):
+        start = 8
+
+        def __iter__(self):
+            start, self.start = self.start, 0
+            return iter(self[start:])
+
+    monitor, loader = TimeMonitor(), Resuming(range(10))
+    with track(monitor, epochs=3, start_step=8) as run:
+        seen = [monitor.progress for _ in range(3) for _ in run.train(loader)]
+    assert [(each.step, each.steps) for each in seen] == [(step, 30) for step in range(8, 30)]
+
+
+def test_without_a_model_the_productive_share_is_unknown(log):
+    with track() as run:
+        assert list(run.train(range(3))) == [0, 1, 2]
+    assert events("end")[0]["productive_share"] is None
+    assert "productive" not in log.having("fit finished")[0]
+
+
 def test_the_wrapper_has_its_loaders_length_and_attributes():
     loader = torch.utils.data.DataLoader(range(6), batch_size=2)
     with track(ScheduledProfiler()) as run:

@@ -114,6 +114,16 @@ def test_phases_add_up_over_accumulation_and_leave_out_the_pauses(log):
     assert not log.having("STALL")
 
 
+def test_time_in_callbacks_is_not_the_loaders():
+    monitor = adapter.TimeMonitor()
+    clock = on_fake_clock(monitor)
+    hooks = Hooks(on_step_end=lambda *_: clock.advance(4), on_save=lambda *_: clock.advance(100))
+    tiny_trainer([monitor, hooks], Rows(4), save_strategy="steps", save_steps=3).train()
+    parts = monitor.progress.phase_seconds
+    assert (parts["data"], parts["other"]) == (0, 3)  # The last call follows the last step.
+    assert [event["seconds"] for event in events("checkpoint")] == [100, 100]
+
+
 def test_figures_reach_tensorboard_at_the_trainers_rate_but_not_the_console(capsys):
     need_module("tensorboard")
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

@@ -38,5 +38,5 @@ def step_ends(state, control):
 
 
 callbacks = [Hooks(on_step_end=step_ends), monitor, adapter.DistProfiler()]
-tiny_trainer(callbacks, Rows(600, fetch), ddp_backend="gloo").train()
+tiny_trainer(callbacks, Rows(600, fetch), ddp_backend="gloo", logging_steps=1).train()
 torch.distributed.destroy_process_group()

@@ -54,6 +54,7 @@ def test_the_log_shows_the_users_frames_and_folds_the_frameworks():
         ([waiting(), {"activity": "silent"}], "frozen", (1,)),
         ([waiting(), {"activity": "left"}], "left", (1,)),
         ([waiting(), waiting("barrier", phase="epoch end")], "left", (1,)),
+        ([waiting("barrier", phase="checkpoint"), waiting()], "mismatch", (0,)),
         ([waiting(), waiting("broadcast"), waiting()], "mismatch", (1,)),
         (
             [waiting(sizes=((size,),)) for size in (4, 8, 8)],
