@@ -121,7 +121,8 @@ class Trap:
             case "gil":
                 return partial(ctypes.PyDLL(None).system, wait.encode())
             case "freeze":
-                return partial(os.system, f"kill -STOP $PPID; {wait}; kill -CONT $PPID")
+                # It is slow to move on afterwards, which must not earn it a second verdict.
+                return partial(os.system, f"kill -STOP $PPID; {wait}; kill -CONT $PPID; sleep 0.8")
             case "pause":
                 return partial(time.sleep, PAUSE_SECONDS)
             case "stop all":

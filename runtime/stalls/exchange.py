@@ -18,7 +18,11 @@ from .snapshot import Snapshot, without_answer
 ANSWER_SECONDS = 1.5
 """Beyond one poll, how long a rank may take to answer before it counts as silent."""
 
+STORE_SECONDS = 2.0
+"""A store that is silent for this long in a stall counts as gone."""
+
 _LARGE_JOB = 256
+_THAW_SECONDS = 3.0
 _GLANCE_SECONDS = 0.05
 _STILL_ARRIVING_SECONDS = 0.5
 _RETRY_SECONDS = 5.0
@@ -68,6 +72,7 @@ class Exchange:
         self._retry_at: float | None = None
         self._retry_seconds = _RETRY_SECONDS
         self._own_pulses = self._answered = 0
+        self._thawed_at = 0.0
         self._abort_order: tuple[int, list[Process]] | None = None
         self._ready_to_exit = False
         self._polled: list[threading.Event] = []
@@ -137,12 +142,17 @@ class Exchange:
             self._follow_abort(board)
         elif self.heard.inquiry > self._answered:
             self._answer(board, self.heard.inquiry, opened=False)
-        elif overdue and self._local.status().since != self.answered_since:
+        elif overdue and self._may_ask():
             inquiry = self._answered + 1
             if board.is_first(f"opener/{inquiry}"):
                 board.count("inquiry", 1)
                 self._answer(board, inquiry, opened=True)
         board.count_me("listeners", not self.heard.host_left)
+
+    def _may_ask(self) -> bool:
+        """Once per stall. A store's host that was frozen, and so is named, gets time to move on."""
+        is_new = self._local.status().since != self.answered_since
+        return is_new and self.heard_at >= self._thawed_at
 
     def _tell(self, board: Board, overdue: bool) -> None:
         board.post_status(self._local.status())
@@ -165,7 +175,10 @@ class Exchange:
             self.first_rank = board.statuses([0]).get(0, self.first_rank)
         if heard.abort and not self.heard.abort:
             self.deaf = board.deaf_processes()
-        self.heard, self.heard_at = heard, time.monotonic()
+        now = time.monotonic()
+        if now - self.heard_at > STORE_SECONDS and not self.heard.host_left:
+            self._thawed_at = now + _THAW_SECONDS
+        self.heard, self.heard_at = heard, now
         self.others_pulse = heard.pulse - self._own_pulses
 
     def _follow_abort(self, board: Board) -> None:

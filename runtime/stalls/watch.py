@@ -20,7 +20,7 @@ from .abort import ABORT_STATUS, LONGEST_ABORT_SECONDS, end_job
 from .alarm import Alarm
 from .announcer import Announcer
 from .board import Counters
-from .exchange import Exchange
+from .exchange import STORE_SECONDS, Exchange
 from .local_rank import ThisRank
 from .processes import Process
 from .report import StallReport
@@ -31,7 +31,6 @@ from .timer import Limits, Reading
 
 OnStall = Literal["log", "abort"] | Callable[[StallReport], object]
 
-_STORE_SECONDS = 2.0  # A store that is silent for this long in a stall counts as gone.
 _ABORT_WITHOUT_STORE_SECONDS = 4.0
 _ABORT_UNBIDDEN_SECONDS = 15.0
 _TELL_BUSY_SECONDS = 0.25
@@ -161,7 +160,7 @@ class StallWatch:
             exchange.hurry()
         overdue_for = reading.seconds - self._alarm.raised_after
         unheard_for = time.monotonic() - exchange.heard_at if exchange else math.inf
-        cut_off = not exchange or min(overdue_for, unheard_for) > _STORE_SECONDS
+        cut_off = not exchange or min(overdue_for, unheard_for) > STORE_SECONDS
         if cut_off and not self._judged_alone:
             self._judged_alone = True
             self._judge_alone(reading)

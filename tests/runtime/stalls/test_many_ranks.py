@@ -1,9 +1,14 @@
 """The exchange between simulated ranks, through a real store."""
 
+import time
+from types import SimpleNamespace
+
 import pytest
 
 from benchmarks.many_ranks import SimulatedJob, SimulatedRank
 from stepwatch.runtime.run_folder import RunFolder
+from stepwatch.runtime.stalls import exchange
+from tests.support.clock import FakeClock
 from tests.support.ranks import store_on_loopback
 
 pytestmark = pytest.mark.usefixtures("no_faults")
@@ -26,3 +31,22 @@ def test_a_healthy_poll_costs_three_calls_whatever_the_size(world_size, tmp_path
     before = rank.connection.calls
     rank.exchange.poll()
     assert rank.connection.calls - before == 3
+
+
+@pytest.mark.parametrize(("silence", "patience"), [(0.5, 0), (4.0, 3)])
+def test_a_job_gets_time_to_move_on_once_its_store_is_back(
+    silence, patience, tmp_path, monkeypatch
+):
+    clock, server = FakeClock(), store_on_loopback()
+    monkeypatch.setattr(exchange, "time", SimpleNamespace(monotonic=clock, sleep=time.sleep))
+    rank = SimulatedRank(0, 1, server.port, RunFolder(tmp_path), [], 0.5)
+    rank.exchange.poll()
+    rank.overdue = True
+    clock.advance(silence)
+    asked = []
+    for _ in range(5):
+        rank.exchange.poll()
+        asked.append(server.add("stalls/inquiry", 0))
+        clock.advance(1)
+    rank.announcer.close()
+    assert asked == [0] * patience + [1] * (5 - patience)
