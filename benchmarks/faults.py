@@ -44,6 +44,11 @@ def _hang(name, place, phase, function, **options):
     return Fault(name, place, "hang", "hang", says, **options)
 
 
+def _silence(name, how, *says, **options):
+    """Late in the run: a rank that falls silent at once has not yet told anyone of itself."""
+    return Fault(name, "forward", how, "frozen", says, batch=80, **options)
+
+
 EVERY_RANK = tuple(range(WORLD_SIZE))
 FAULTS = (
     _hang("data", "data", "data", "__getitem__"),
@@ -55,14 +60,14 @@ FAULTS = (
     Fault("loader worker", "worker", "hang", "hang", ("__getitem__, in loader worker 0", "alive")),
     Fault("stopped worker", "worker", "freeze", "hang", ("loader worker 0", "stopped")),
     Fault("validation", "validation", "hang", "hang", ("in validation", "validation_step")),
-    Fault("GIL", "forward", "gil", "frozen", ("holds the GIL", " in forward (host")),
-    Fault("frozen rank", "forward", "freeze", "frozen", ("is stopped",)),
-    Fault("frozen store host", "forward", "freeze", "frozen", ("hosts the store",), ranks=(0,)),
+    _silence("GIL", "gil", "holds the GIL", " in forward (host"),
+    _silence("frozen rank", "freeze", "is stopped"),
+    _silence("frozen store host", "freeze", "hosts the store", ranks=(0,)),
     Fault("all wait in recv", "hook", "recv", "collective", ("all 3",), EVERY_RANK, aborts=True),
     Fault("loader ends early", "data", "run out", "left", ("left the loop",), aborts=True),
     Fault("extra collective", "forward", "broadcast", "mismatch", ("broadcast",), aborts=True),
-    Fault("frozen, abort", "forward", "freeze", "frozen", ("is stopped",), aborts=True),
-    Fault("frozen host, abort", "forward", "freeze", "frozen", ("store",), (0,), aborts=True),
+    _silence("frozen, abort", "freeze", "is stopped", aborts=True),
+    _silence("frozen host, abort", "freeze", "store", ranks=(0,), aborts=True),
     Fault("slow first step", "forward", "pause", None, batch=0),
     Fault("long checkpoint", "checkpoint", "pause", None, ranks=(0,)),
     Fault("slow first validation", "validation", "pause", None, batch=0),
