@@ -22,7 +22,10 @@ def test_the_culprits_stack_follows_and_the_job_recovers(results):
     first_log = results["data"].logs[0]
     assert "in __getitem__\n      self.trap.at(place, index // self.stride)()" in first_log
     assert "ranks 0, 2 wait in " in first_log
-    assert "RECOVERED after" in results["data"].logs[1]
+    # The hang ends with its verdict, which can be before the last rank has raised its own alert.
+    alerted = [log for log in results["data"].logs if "STALL on rank" in log]
+    assert alerted
+    assert all("RECOVERED after" in log.rpartition("STALL on rank")[2] for log in alerted)
 
 
 def test_the_report_has_every_ranks_stack_and_last_collective(results):
