@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
 
 from .arrays import median, sum_by
 from .blame import Blame
-from .intervals import Floats, covered, length
+from .intervals import Floats, covered, length, subtract
 from .split import Split
 from .times import RankTime
 
@@ -23,6 +24,7 @@ SURE_ENOUGH = ((0.02, 0.001), (0.10, 0.01), (0.25, 0.15))
 ONE_STEP_COST = 0.15  # One step shows no noise to compare with.
 ONE_OFF_COST, ONE_OFF_SHARE, ONE_OFF_ON_HOST_US = 0.25, 0.9, 250_000.0
 SLICES_WITHOUT_STEPS = 6
+STEPS_TO_TELL_A_LATE_START = 3
 
 
 class Lateness(NamedTuple):
@@ -47,10 +49,12 @@ def find_straggler(split: Split, blame: Blame, times: dict[int, RankTime]) -> La
     victims = np.flatnonzero(suffered >= 0.25 * suffered.max()).tolist()
 
     # In a balanced pipeline, the first stage causes waiting but waits as much itself.
-    waits = _waits_per_step([times[rank] for rank in (top, *victims)], split)
+    victims_began = median([times[rank].start for rank in victims])
+    own = _without_early_waiting(times[top], victims_began)
+    waits = _waits_per_step([own, *(times[rank] for rank in victims)], split)
     excess = waits[1:].mean(axis=0) - waits[0]
     total = np.array([length(times[rank].wait) for rank in victims])
-    late = min(float(total.mean()) - length(times[top].wait), float(suffered[victims].mean()))
+    late = min(float(total.mean()) - length(own.wait), float(suffered[victims].mean()))
     cost = late / median([times[rank].end - times[rank].start for rank in victims])
     on_host = bool(split.calls.on_host[blame.call[by_top]].all())
     least = LEAST_LATENESS_ON_HOST_US if on_host else LEAST_LATENESS_ON_DEVICE_US
@@ -58,7 +62,7 @@ def find_straggler(split: Split, blame: Blame, times: dict[int, RankTime]) -> La
         return None
 
     # Profilers start at different moments, so a late first step proves little without others.
-    began_late = max(times[top].start - median([times[rank].start for rank in victims]), 0.0)
+    began_late = max(times[top].start - victims_began, 0.0)
     cost_within = cost * (1 - began_late / late)
     if len(excess) == 1:
         steady = (cost_within if on_host else cost) >= ONE_STEP_COST
@@ -78,6 +82,15 @@ def find_straggler(split: Split, blame: Blame, times: dict[int, RankTime]) -> La
     held = min(late, sum(exposed) / len(exposed))
     steps_late = int((excess > 0.25 * excess.mean()).sum())
     return Lateness(top, victims, late, held, saving, steps_late, len(excess))
+
+
+def _without_early_waiting(time: RankTime, others_began: float) -> RankTime:
+    """Waiting for the others' profilers to start is no excuse, if later steps can show that."""
+    if len(time.steps) < STEPS_TO_TELL_A_LATE_START or others_began <= time.start:
+        return time
+    later = copy(time)
+    later.wait = subtract(time.wait, np.array([[time.start, others_began]]))
+    return later
 
 
 def _waits_per_step(times: list[RankTime], split: Split) -> Floats:
