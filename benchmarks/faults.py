@@ -14,6 +14,7 @@ STALL_SECONDS = 2.0
 GRACE_SECONDS = 20.0
 PAUSE_SECONDS = 3 * STALL_SECONDS
 PACE_STEP_SECONDS = 0.1
+SETTLED_BATCH = 80  # A rank that falls silent at once has not yet told the others of itself.
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,11 @@ def _hang(name, place, phase, function, **options):
 
 
 def _silence(name, how, *says, **options):
-    """Late in the run: a rank that falls silent at once has not yet told anyone of itself."""
-    return Fault(name, "forward", how, "frozen", says, batch=80, **options)
+    return Fault(name, "forward", how, "frozen", says, batch=SETTLED_BATCH, **options)
+
+
+def _leave(name, *says, **options):
+    return Fault(name, "data", "run out", "left", says, batch=SETTLED_BATCH, aborts=True, **options)
 
 
 EVERY_RANK = tuple(range(WORLD_SIZE))
@@ -64,7 +68,7 @@ FAULTS = (
     _silence("frozen rank", "freeze", "is stopped"),
     _silence("frozen store host", "freeze", "hosts the store", ranks=(0,)),
     Fault("all wait in recv", "hook", "recv", "collective", ("all 3",), EVERY_RANK, aborts=True),
-    Fault("loader ends early", "data", "run out", "left", ("left the loop",), aborts=True),
+    _leave("loader ends early", "left the loop"),
     Fault("extra collective", "forward", "broadcast", "mismatch", ("broadcast",), aborts=True),
     _silence("frozen, abort", "freeze", "is stopped", aborts=True),
     _silence("frozen host, abort", "freeze", "store", ranks=(0,), aborts=True),
@@ -80,7 +84,7 @@ FAULTS = (
     Fault("data-bound", "data", "starved", "data_bound", ("data",), EVERY_RANK, batch=0),
     _hang("loop: data", "data", "data", "__getitem__", framework="loop"),
     _hang("loop: backward", "backward", "backward", "backward", framework="loop"),
-    Fault("loop: ends early", "data", "run out", "left", ("left",), framework="loop", aborts=True),
+    _leave("loop: ends early", "left", framework="loop"),
     _hang("transformers: forward", "forward", "forward", "forward", framework="transformers"),
     _hang("keras: data", "data", "data", "__getitem__", framework="keras"),
 )

@@ -214,6 +214,8 @@ class MonitoredRun:
         productive = ledger.productive_seconds(self.tracker.trains)
         share = min(productive / wall, 1.0) if wall and productive is not None else None
         totals, communication = ledger.totals(), self.recorder.communication
+        if state == "failed" and (unfinished := self.recorder.unfinished_seconds):
+            totals[phases.UNFINISHED] = unfinished
         self._run.events.write(
             "end",
             state=state,

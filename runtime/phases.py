@@ -7,6 +7,7 @@ OPTIMIZER = "optimizer"
 OTHER = "other"
 STEP_PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER)
 WAITING = "waiting for other ranks"  # No phase, but the part of each that totals show apart.
+UNFINISHED = "unfinished step"  # Nor this: in totals, the step in which a run failed.
 
 SETUP = "setup"
 SANITY_CHECK = "sanity check"

@@ -106,6 +106,11 @@ class Recorder:
         with self._reading:
             return self._read().steps_done
 
+    @property
+    def unfinished_seconds(self) -> float:
+        with self._reading:
+            return self._read().unfinished_seconds
+
     def position(self) -> Position:
         with self._reading:
             line = self._read()

@@ -64,6 +64,11 @@ class Timeline:
         begun = self._step_has_begun or self.phase != OTHER
         return self.steps_done + (self.phase in STEP_PHASES and begun)
 
+    @property
+    def unfinished_seconds(self) -> float:
+        """The time in the step that has not ended, up to the last mark."""
+        return sum(self._seconds)
+
     def read(self, marks: Iterable[Mark], keep_stays: bool = True) -> None:
         # This loop shares the interpreter with training, hence the local names.
         phase, since, counted = self.phase, self.since, self._counted_until

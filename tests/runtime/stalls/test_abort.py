@@ -31,6 +31,7 @@ def test_the_evidence_is_written_and_then_the_job_ends_with_status_86():
     assert outcome.having("sent")[-1] == "sent failed"
     assert len(list(Path("run/stalls").glob("*.json"))) == 1
     assert json.loads(Path("run/progress.json").read_text())["state"] == "failed"
+    assert outcome.having("failed after")[0].rpartition(": ")[2].startswith("unfinished step")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the sentinel process")
