@@ -16,7 +16,7 @@ _LEAST_SHARE = 0.12
 _LEAST_SECONDS = 0.0015
 _LEAST_SIGNAL_TO_NOISE = 6.5
 _STARVED_PATIENCE_SECONDS = 120.0
-_FEW_TIME_SLICES_SECONDS = 0.015
+_FEW_TIME_SLICES_SECONDS = 0.0075
 _DATA = STEP_PHASES.index(DATA)
 _COMPUTE = [STEP_PHASES.index(FORWARD), STEP_PHASES.index(BACKWARD)]
 
@@ -109,6 +109,7 @@ def _find(
             phase, lost = _DATA, float(extra[_DATA])
         else:
             continue
+        queued = typical[row, STARVED]
         found[ranks[row]] = Straggler(
             ranks[row],
             STEP_PHASES[phase],
@@ -117,7 +118,7 @@ def _find(
             min(lost / float(typical[row, WHOLE]), 1.0),
             starved=bool(extra[STARVED] >= lost / 2),
             # Its loader workers and helper threads queue for a CPU too, and that is not measured.
-            crowded=bool(lost <= min(2 * typical[row, STARVED], _FEW_TIME_SLICES_SECONDS)),
+            crowded=bool(lost <= queued + min(queued, _FEW_TIME_SLICES_SECONDS)),
         )
     return found
 

@@ -90,9 +90,15 @@ def test_a_rank_short_of_cpu_is_named_only_if_that_lasts():
 @pytest.mark.parametrize("phase", [0, 2])
 @pytest.mark.parametrize(
     ("queued", "lag", "steps", "expected"),
-    [(0.02, 0.006, 300, []), (0.02, 0.006, 1400, [0]), (0, 0.006, 60, [0]), (0.05, 0.02, 60, [0])],
+    [
+        (0.004, 0.006, 300, []),
+        (0.03, 0.02, 300, []),
+        (0.03, 0.02, 1400, [0]),
+        (0, 0.006, 60, [0]),
+        (0.03, 0.05, 60, [0]),
+    ],
 )
-def test_on_a_busy_host_a_small_lag_must_last(phase, queued, lag, steps, expected):
+def test_on_a_busy_host_a_lag_within_its_queueing_must_last(phase, queued, lag, steps, expected):
     tables = job(2, 1400) / 4
     tables[:, :, STARVED] = queued
     tables[0, :steps, phase] += lag
