@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from typing import NamedTuple
 
 import msgspec
 
@@ -36,3 +37,37 @@ def recorded_entries(*recorders: str) -> list[Entry]:
     except (msgspec.DecodeError, RuntimeError) as error:
         warn_once(f"cannot read torch's flight recorder ({error}); collectives are inferred")
         return []
+
+
+class Pending(NamedTuple):
+    """A group whose last completed collective is not the last that was enqueued."""
+
+    recorder: str
+    enqueued: int
+    completed: int
+
+
+class _GroupStatus(msgspec.Struct):
+    last_enqueued_collective: int = -1
+    last_completed_collective: int = -1
+
+
+class _Status(msgspec.Struct):
+    pg_status: dict[str, _GroupStatus] = {}
+
+
+def pending_collectives() -> list[Pending] | None:
+    """None if no recorder tells. Unlike a full dump, it takes microseconds and asks no device.
+
+    Gloo's workers can finish out of order, so there a group can look pending when it is not.
+    """
+    c10d = getattr(getattr(sys.modules.get("torch"), "_C", None), "_distributed_c10d", None)
+    groups = [
+        Pending(name, group.last_enqueued_collective, group.last_completed_collective)
+        for name in (NCCL, GLOO)
+        if hasattr(c10d, name)
+        for group in msgspec.json.decode(
+            getattr(c10d, name)(includeCollectives=False), type=_Status, strict=False
+        ).pg_status.values()
+    ]
+    return [group for group in groups if group.enqueued > group.completed] if groups else None

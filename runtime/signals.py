@@ -12,6 +12,8 @@ class Signals:
         """Set from a window's warm-up to its end. Such steps say nothing about the job's pace."""
         self.on_busy: list[Callable[[str | None], None]] = []
         """Called on the training thread with the reason, and with None afterwards."""
+        self.on_section: list[Callable[[bool], None]] = []
+        """Called on the training thread with True as a section begins, and False as it ends."""
         self.on_slowdown: list[Callable[[str], None]] = []
         """Called on rank 0, from a background thread, with what was found."""
 
