@@ -12,6 +12,7 @@ if _TYPE_CHECKING:
     from stepwatch.integrations.lightning import DistProfiler, ScheduledProfiler, TimeMonitor
     from stepwatch.reports.page import report
     from stepwatch.runtime.progress import Alert, Progress
+    from stepwatch.runtime.sections import section
     from stepwatch.runtime.stalls.report import StallReport
 
 __version__ = _VERSION
@@ -26,6 +27,7 @@ __all__ = [
     "TimeMonitor",
     "analyze",
     "report",
+    "section",
 ]
 
 # Loaded on first use, so that reading traces never pays for importing torch.
@@ -40,6 +42,7 @@ _HOMES = {
     "TimeMonitor": "integrations.lightning",
     "analyze": "analysis.analyze",
     "report": "reports.page",
+    "section": "runtime.sections",
 }
 
 

@@ -214,6 +214,7 @@ def main():
             "stall_seconds": faults.STALL_SECONDS,
             "stall_factor": 5.0,
             "grace_seconds": faults.GRACE_SECONDS,
+            "abort_seconds": 0.0,
             "on_stall": "abort" if fault.aborts else "log",
             "output_dir": trap.folder,
         }

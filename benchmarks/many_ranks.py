@@ -93,7 +93,13 @@ class SimulatedRank:
         state = RankState(self.rank, "moving", f"node{self.rank // 8}", 1, self._phase(), 841)
         return Snapshot(state, Process(1), self.since)
 
-    def snapshot(self):
+    def is_blocked(self):
+        return False
+
+    def work_seen(self):
+        return None
+
+    def snapshot(self, with_dump=True):
         status = self.status()
         call = Collective("all_reduce", 1682 - self.at_fault, "0", finished=self.at_fault)
         activity, line = ("stuck", USERS_LINE) if self.at_fault else ("waiting", None)

@@ -43,10 +43,11 @@ class BaseMonitor(Portable):
         sinks: Each is called with a `Progress`, in the same way.
         progress_seconds: The least time between updates. The first and the last always go out.
         log_seconds: The time between progress lines in the log.
-        stall_seconds, stall_factor: A phase stalls once it has lasted longer than both the
-            seconds and the factor times its usual time.
-        grace_seconds: The limit for a phase whose usual time is not known yet.
+        stall_seconds, stall_factor: A step's phase stalls once it has lasted longer than both
+            the seconds and the factor times its usual time. A rare phase is then only slow.
+        grace_seconds: The limit for a rare phase, and for one with no usual time yet.
         on_stall: "log", "abort", or a function that takes the `StallReport`.
+        abort_seconds: How long a stall lasts before "abort" acts. By default 10 x stall_seconds.
         output_dir: The run folder. By default `stepwatch/<run id>` in the framework's folder.
     """
 
@@ -71,6 +72,7 @@ class BaseMonitor(Portable):
         stall_factor: float = 20.0,
         grace_seconds: float = 600.0,
         on_stall: str | Callable[[StallReport], object] = "log",
+        abort_seconds: float | None = None,
         output_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
@@ -90,6 +92,9 @@ class BaseMonitor(Portable):
         self.stall_factor = number("stall_factor", stall_factor)
         self.grace_seconds = number("grace_seconds", grace_seconds, above=True)
         self.on_stall = check_on_stall(on_stall)
+        self.abort_seconds = (
+            None if abort_seconds is None else number("abort_seconds", abort_seconds)
+        )
         self.output_dir = optional_folder("output_dir", output_dir)
         self._run: MonitoredRun | None = None
         self._kept = Reading(self._progress_before_a_run())
@@ -326,6 +331,8 @@ class BaseMonitor(Portable):
         # Entering twice would split one long stay in two, and the short part would become usual.
         if (run := self._open_run) and run.recorder.phase_now != phase:
             self._enter(phase)
+            if not phases.is_regular(phase):
+                run.recorder.before_pause()
 
     def figures(self) -> dict[str, float]:
         """Numbers for the framework's logger. Empty on other ranks, and for a second monitor."""

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from ..runtime import phases
 from ..runtime.background import Ticker
 from ..runtime.delivery import Courier, PercentSink, ProgressFile, Sink, finish
+from ..runtime.forks import fork_safe
 from ..runtime.guard import guarded, shielded
 from ..runtime.host import pid_namespace
 from ..runtime.log import info
@@ -60,7 +61,7 @@ class MonitoredRun:
         self._still_running = still_running
         self._leader = next((each for each in _open_runs if each._run.id == run.id), None)
         self._alerts: tuple[Alert, ...] = ()
-        self._alerting = threading.Lock()
+        self._alerting = fork_safe(threading.Lock())
         self._stalls: StallWatch | None = None
         self._pace: PaceWatch | None = None
         self._couriers: list[Courier] = []
@@ -90,6 +91,8 @@ class MonitoredRun:
         _open_runs.append(self)
         run.signals.on_busy.append(self.recorder.interrupt)
         self.undo.callback(run.signals.on_busy.remove, self.recorder.interrupt)
+        run.signals.recorders.append(self.recorder)
+        self.undo.callback(run.signals.recorders.remove, self.recorder)
         if self.leads:
             place = {"rank": run.rank, "world_size": run.world_size, "host": run.host}
             place |= {"pid": self._pid, "pid_namespace": pid_namespace()}
@@ -112,6 +115,7 @@ class MonitoredRun:
                 stall_seconds=monitor.stall_seconds,
                 stall_factor=monitor.stall_factor,
                 grace_seconds=monitor.grace_seconds,
+                abort_seconds=monitor.abort_seconds,
                 on_stall=monitor.on_stall or "log",  # None in a copy that lost its callable.
                 on_alert=self._on_alert,
                 still_running=lambda: not self._is_abandoned(),
@@ -222,13 +226,14 @@ class MonitoredRun:
             wall_seconds=wall,
             productive_share=share,
             phase_seconds=totals,
+            sections=sorted(ledger.sections),
             communication=communication,
         )
         if self.speaks:
             self._lines.append(progress)
             self._log_lines()
             for line in summary_lines(
-                f"{progress.stage} {state}", wall, share, totals, communication
+                f"{progress.stage} {state}", wall, share, totals, communication, ledger.sections
             ):
                 info(line)
 
@@ -247,7 +252,8 @@ class MonitoredRun:
 
     def _log_lines(self) -> None:
         while self._lines:
-            info(progress_line(self._lines.popleft()))
+            statuses = [each.status() for each in self.recorder.sections() if each.status]
+            info(progress_line(self._lines.popleft(), *statuses[-1:]))
 
     def _send(self, progress: Progress) -> None:
         self._sent, self._sent_at = progress, self.recorder.clock()

@@ -11,7 +11,7 @@ from ..analysis.summary import RankSummary
 from ..reports.export import write_analysis
 from ..reports.text import verdict_lines
 from ..runtime.guard import shielded
-from ..runtime.profiling.side_process import SideProcess
+from ..runtime.helper import Helper
 from ..runtime.run_folder import RunFolder
 
 _MOST_WINDOWS = 50
@@ -24,7 +24,7 @@ class RunAnalysis:
     def __init__(self, folder: RunFolder, export_types: tuple[str, ...]) -> None:
         self._folder = folder
         self._export_types = export_types
-        self._side = SideProcess()
+        self._side = Helper.share()
         self._so_far: bytes | None = None
 
     def add(self, summaries: list[bytes]) -> tuple[list[str], bool]:
@@ -40,10 +40,10 @@ class RunAnalysis:
         return verdict, stored
 
     def rest(self) -> None:
-        self._side.end_if_idle()
+        self._side.rest()
 
     def close(self) -> None:
-        self._side.close()
+        self._side.release()
 
 
 def extend(

@@ -62,7 +62,9 @@ def find_run_folder(location: str | os.PathLike[str]) -> RunFolder | None:
 
 def open_folder(location: str | os.PathLike[str]) -> RunFolder:
     try:
-        return RunFolder(location)
+        folder = RunFolder(location)
+        folder.path("")
+        return folder
     except (ValueError, ImportError) as error:  # fsspec lacks the URL's protocol.
         raise InputError(f"{os.fspath(location)}: {error}") from None
 
@@ -75,7 +77,7 @@ def run_folders_in(parent: RunFolder) -> Iterator[RunFolder]:
     """Default run folders, which are named by their run's id, newest first."""
     for name in reversed(parent.names()):
         if re.fullmatch(r"\d{8}-\d{6}-\w+", name):
-            folder = RunFolder(parent.url(name))
+            folder = RunFolder(parent.address(name))
             if is_run_folder(folder):
                 yield folder
 

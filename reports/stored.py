@@ -36,6 +36,7 @@ class Event(msgspec.Struct, kw_only=True, gc=False):
     wall_seconds: float | None = None
     productive_share: float | None = None
     phase_seconds: dict[str, float] | None = None
+    sections: list[str] | None = None  # the phases that the user named
     # pace has a count of steps; window has their numbers
     steps: int | list[int] | None = None
     step_seconds: float | None = None

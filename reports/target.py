@@ -40,6 +40,6 @@ def folder_and_name(location: str) -> tuple[RunFolder, str]:
     if folder.exists(name):
         from ..analysis.reader.discovery import is_trace  # A run's end has no use for the reader.
 
-        if is_trace(folder.url(name)):
+        if is_trace(folder.address(name)):
             raise InputError(f"{location}: is a trace; give the output another name")
     return folder, name

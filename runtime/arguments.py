@@ -9,6 +9,8 @@ from typing import Any
 from fsspec.core import split_protocol
 from fsspec.registry import get_filesystem_class
 
+from ..analysis.secrets import url_without_credentials
+
 
 def whole_number(name: str, value: object, least: int = 0) -> int:
     complaint = f"{name} must be a whole number of at least {least}, not {value!r}"
@@ -53,7 +55,8 @@ def optional_folder(name: str, value: object) -> str | None:
     """A local path or an fsspec URL whose filesystem is installed."""
     if value is None:
         return None
-    complaint = f"{name} must be a path, an fsspec URL or None, not {value!r}"
+    shown = url_without_credentials(value) if isinstance(value, str) else value
+    complaint = f"{name} must be a path, an fsspec URL or None, not {shown!r}"
     if not isinstance(value, str | os.PathLike):
         raise TypeError(complaint)
     folder = os.fsdecode(value)

@@ -5,11 +5,10 @@ from typing import Any
 
 from .guard import report_fault
 from .phases import STEP_PHASES
-from .timeline import INTERRUPTION_ENDS, Mark, Step, Timeline
+from .timeline import Label, Mark, Step, Timeline
 from .timers import Timer
 
 _MOST_UNREAD = 20_000
-_SIGNIFICANT = (*STEP_PHASES, INTERRUPTION_ENDS)
 
 
 class DeviceTimeline:
@@ -18,18 +17,18 @@ class DeviceTimeline:
     def __init__(self, timer: Timer) -> None:
         self.working = True
         self._timer = timer
-        self._unread: deque[tuple[str | int, Any]] = deque()
+        self._unread: deque[tuple[Label, Any]] = deque()
         self._marks: deque[Mark] = deque()
         self._timeline = Timeline(0.0)
         self._in_step = False
         self._host_steps: deque[Step] = deque()
 
-    def stamp(self, label: str | int, is_phase: bool) -> None:
+    def stamp(self, label: Label, is_phase: bool) -> None:
         was_in_step = self._in_step
-        if is_phase:
-            self._in_step = label in _SIGNIFICANT
+        if is_phase and isinstance(label, str):
+            self._in_step = label in STEP_PHASES
         ends_step = isinstance(label, int)
-        if not self.working or not (was_in_step or self._in_step or ends_step):
+        if not self.working or not (was_in_step or self._in_step or not isinstance(label, str)):
             return
         try:
             self._unread.append((label, self._timer.stamp()))

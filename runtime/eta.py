@@ -57,6 +57,7 @@ class Costs:
         self._epoch_turn = Pace(epoch_history)
         self._checkpoint = Pace(epoch_history)
         self._checkpoint_steps: deque[int] = deque(maxlen=epoch_history + 1)
+        self._sections: deque[tuple[int, float]] = deque(maxlen=step_history + 1)
 
     @property
     def step_seconds(self) -> float | None:
@@ -87,6 +88,11 @@ class Costs:
             self._checkpoint_steps.append(run_start)
         self._checkpoint_steps.append(train_step)
 
+    def add_section(self, train_step: int, seconds: float) -> None:
+        if self._sections and self._sections[-1][0] == train_step:
+            seconds += self._sections.pop()[1]
+        self._sections.append((train_step, seconds))
+
     def seconds_left(self, outlook: Outlook, recent: Iterable[Step]) -> float | None:
         """A validation of unknown length, or a checkpoint before the first, adds nothing yet."""
         if outlook.train_steps is None:
@@ -97,13 +103,20 @@ class Costs:
         if self.step_seconds is None:
             return None
         steps_left = outlook.train_steps - outlook.train_step
-        seconds = steps_left * self.step_seconds
+        seconds = steps_left * (self.step_seconds + self._section_seconds(outlook.train_step))
         seconds += outlook.epochs_left * (self._epoch_turn.seconds or 0.0)
         seconds += self._checkpoints_left(outlook, steps_left) * (self._checkpoint.seconds or 0.0)
         if outlook.val_steps:
             batches = outlook.validations_left * outlook.val_steps + (outlook.round_left or 0)
             seconds += batches * self._validation_batch_seconds(outlook.val_steps, recent)
         return max(seconds, 0.0)
+
+    def _section_seconds(self, train_step: int) -> float:
+        """What sections add to each step, once they have come more than once."""
+        if len(self._sections) < 2:
+            return 0.0
+        steps, seconds = zip(*self._sections, strict=True)
+        return float(sum(seconds[1:]) / max(steps[-1] - steps[0], train_step - steps[-1]))
 
     def _validation_batch_seconds(self, val_steps: int, recent: Iterable[Step]) -> float:
         if self.validation_seconds is not None:

@@ -1,4 +1,4 @@
-"""One rank's events, a JSON object per line, written from a thread of their own."""
+"""One rank's events, a JSON object per line, written by the run folder's thread."""
 
 import os
 import time
@@ -6,13 +6,11 @@ from collections import deque
 
 import msgspec
 
-from .background import Ticker
 from .guard import shielded
-from .run_folder import RunFolder
+from .run_folder import ANSWER_SECONDS, RunFolder
 from .version import FORMAT
 
 _MOST_UNWRITTEN = 10_000
-_LOCAL_SECONDS = 1.0
 _REMOTE_SECONDS = 30.0
 
 
@@ -24,19 +22,19 @@ class EventLog:
         self._name = name
         self._unwritten: deque[bytes] = deque(maxlen=_MOST_UNWRITTEN)
         self._uploaded = b""
-        seconds = _LOCAL_SECONDS if folder.is_local else _REMOTE_SECONDS
-        self._ticker = Ticker("events", seconds, self._flush, finish=self._flush)
-        self._ticker.start()
+        self._next_upload = 0.0
 
     def write(self, kind: str, **fields: object) -> None:
         event = {"format": FORMAT, "time": round(time.time(), 3), "kind": kind, **fields}
         self._unwritten.append(msgspec.json.encode(event) + b"\n")
-        if kind != "pace":
-            self._ticker.wake()
+        if kind != "pace" or self._folder.is_local or time.monotonic() > self._next_upload:
+            self._next_upload = time.monotonic() + _REMOTE_SECONDS
+            self._folder.writer.submit(self._flush, ANSWER_SECONDS)
 
     def close(self, wait_seconds: float = 5.0) -> None:
-        """Write what is queued. Later events are dropped."""
-        self._ticker.stop(wait_seconds)
+        """Write what is queued."""
+        self._folder.writer.submit(self._flush, ANSWER_SECONDS)
+        self._folder.writer.wait(wait_seconds)
 
     def _flush(self) -> None:
         lines = [self._unwritten.popleft() for _ in range(len(self._unwritten))]

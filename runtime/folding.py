@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator
 
 from .phases import STEP_PHASES
-from .timeline import Mark
+from .timeline import Label, Mark
 
 FOLDED_STEPS = 32
 _LONGEST_FOLD_SECONDS = 0.128  # So that no hiccup is averaged away.
 _FOLDABLE = {*STEP_PHASES, 1}
 
 
-def fold(labels: list[str | int], times: list[float]) -> Iterator[tuple[Iterable[Mark], bool]]:
+def fold(labels: list[Label], times: list[float]) -> Iterator[tuple[Iterable[Mark], bool]]:
     """The marks in pieces, and whether each is folded. Every phase keeps its total time."""
     plain_from, begin = 0, _after_step(labels, 0)
     while (width := _after_step(labels, begin) - begin) > 0:
@@ -28,7 +28,7 @@ def fold(labels: list[str | int], times: list[float]) -> Iterator[tuple[Iterable
     yield zip(labels[plain_from:], times[plain_from:], strict=True), False
 
 
-def _after_step(labels: list[str | int], start: int) -> int:
+def _after_step(labels: list[Label], start: int) -> int:
     """The place after the next step's end, or `start` if there is none."""
     try:
         return labels.index(1, start) + 1
@@ -36,7 +36,7 @@ def _after_step(labels: list[str | int], start: int) -> int:
         return start
 
 
-def _as_one(pattern: list[str | int], times: list[float]) -> list[Mark]:
+def _as_one(pattern: list[Label], times: list[float]) -> list[Mark]:
     """`times` begins with the end of the step before."""
     width = len(pattern)
     origin = times[0] - sum(times[:-1:width])

@@ -1,11 +1,13 @@
 """The one place where a fault of ours is kept from the job, at the cost of one warning."""
 
 import functools
+import logging
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
-from .log import logger, warn_once
+from .log import debug, logger, warn_once
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -15,7 +17,8 @@ def report_fault(what: str, error: Exception) -> None:
     """Warn once that `what` failed. A hook too hot for a wrapper calls this from its own `try`."""
     cause = f"{type(error).__name__}: {error}"
     warn_once(f"{what} failed ({cause}); training goes on", key=("fault", what))
-    logger.debug("stepwatch: traceback of that fault", exc_info=error)
+    if logger.isEnabledFor(logging.DEBUG):  # Formatting a traceback reads source files.
+        debug("".join(traceback.format_exception(error)).rstrip())
 
 
 @contextmanager

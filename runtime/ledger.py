@@ -6,8 +6,18 @@ from collections import defaultdict, deque
 from operator import truediv
 from typing import Any
 
-from .phases import BACKWARD, FORWARD, OPTIMIZER, PREDICT, STEP_PHASES, TEST, VALIDATION, WAITING
-from .recorder import Span, Step
+from .phases import (
+    BACKWARD,
+    FORWARD,
+    OPTIMIZER,
+    OURS,
+    PREDICT,
+    STEP_PHASES,
+    TEST,
+    VALIDATION,
+    WAITING,
+)
+from .timeline import MOST_PHASES, Span, Step
 
 Event = tuple[str, dict[str, Any]]
 
@@ -16,6 +26,7 @@ _EVALUATING = (VALIDATION, TEST, PREDICT)
 # A pace event covers a hundredth of the steps so far, so a million steps take about a thousand.
 _STRETCHES_PER_RUN = 100
 _LONGEST_STRETCH_SECONDS = 300.0
+_SHORTEST_CHARTED_SECTION_SECONDS = 1.0
 
 
 class Ledger:
@@ -24,6 +35,8 @@ class Ledger:
     def __init__(self, step_history: int, wall_offset: float) -> None:
         self.recent: deque[Step] = deque(maxlen=step_history)
         self.events: list[Event] = []
+        self.sections: set[str] = set()
+        """The phases that the user has named."""
         self.stalled_steps: set[int] = set()
         self.wall_offset = wall_offset
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -48,8 +61,17 @@ class Ledger:
                 self.end_stretch()
 
     def add_span(self, span: Span) -> None:
-        phase = span.phase.partition(" (")[0]
-        self._seconds[VALIDATION if phase.startswith(VALIDATION) else phase] += span.seconds
+        phase = span.phase
+        if span.is_section and phase not in OURS:
+            if span.seconds >= _SHORTEST_CHARTED_SECTION_SECONDS:
+                fields = {"train_step": span.step, "phase": phase, "seconds": span.seconds}
+                self.add_event("section", span.started + span.seconds, **fields)
+            if phase not in self.sections and len(self.sections) >= MOST_PHASES:
+                phase = "other sections"
+            self.sections.add(phase)
+        else:
+            phase = VALIDATION if phase.startswith(VALIDATION) else phase.partition(" (")[0]
+        self._seconds[phase] += span.seconds
 
     def add_event(self, kind: str, ended: float, **fields: Any) -> None:
         self.events.append((kind, {"time": round(ended + self.wall_offset, 3), **fields}))

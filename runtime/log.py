@@ -1,22 +1,42 @@
-"""Lines for the job log: through the logger `stepwatch`, and to the console exactly once."""
+"""Lines for the job log: through the logger `stepwatch`, and to the console exactly once.
 
+A thread of their own writes them, so a full pipe or a handler on a dead mount holds up no other.
+"""
+
+import io
 import logging
 import os
+import select
 import sys
-from collections.abc import Hashable
+import threading
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from functools import partial
 
+from ..analysis.secrets import without_credentials
 from ..analysis.words import printable
+from .forks import at_fork, fork_safe
+from .worker import Worker
+
+_PATIENCE_SECONDS = 1.0
+_PIECE_BYTES = 3_500  # With a handler's own prefix, this fits into any pipe that has room at all.
 
 logger = logging.getLogger("stepwatch")
 _already_said: set[Hashable] = set()
+_writer = Worker("log")
+_in_handlers = fork_safe(threading.RLock())
+
+
+def debug(message: str) -> None:
+    _log(logging.DEBUG, message)
 
 
 def info(message: str) -> None:
-    logger.info("stepwatch: %s", _clean(message))
+    _log(logging.INFO, message)
 
 
 def warn(message: str) -> None:
-    logger.warning("stepwatch: %s", _clean(message))
+    _log(logging.WARNING, message)
 
 
 def warn_once(message: str, key: Hashable = None) -> None:
@@ -31,15 +51,52 @@ def forget_warnings() -> None:
     _already_said.clear()
 
 
-def _clean(message: str) -> str:
-    return "\n".join(printable(line) for line in message.split("\n"))
+def flush_console() -> None:
+    """Before `os._exit`, which would lose what the job itself has printed last."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            _writer.call(stream.flush, _PATIENCE_SECONDS)
 
 
-def _writes_to_console(handler: logging.Handler) -> bool:
+def _log(level: int, message: str) -> None:
+    if not logger.isEnabledFor(level):
+        return
+    # Waiting a moment keeps our lines in order with the job's own. A handler may also raise.
+    with suppress(Exception):
+        _writer.call(partial(_write, level, message), _PATIENCE_SECONDS)
+    _writer.wait(_PATIENCE_SECONDS / 100)
+
+
+def _write(level: int, message: str) -> None:
+    for piece in _pieces(without_credentials(message)):
+        # A handler that blocked would keep its locks, and Python's exit waits for those.
+        for stream in (sys.stderr, *map(_console_of, _handlers())):
+            with suppress(OSError, ValueError, TypeError):
+                select.select([], [stream], [])  # type: ignore[type-var]
+        with _in_handlers:
+            logger.log(level, "stepwatch: %s", piece)
+
+
+def _pieces(message: str) -> Iterator[str]:
+    piece, *lines = map(printable, message.split("\n"))
+    for line in lines:
+        if len(f"{piece}{line}".encode()) > _PIECE_BYTES:
+            yield piece
+            piece = line
+        else:
+            piece += f"\n{line}"
+    yield piece
+
+
+def _handlers() -> list[logging.Handler]:
+    return logger.handlers + (logging.root.handlers if logger.propagate else [])
+
+
+def _console_of(handler: logging.Handler) -> object:
     inner = getattr(handler, "python_handler", handler)  # absl wraps its stream handler.
     stream = getattr(inner, "stream", None) or getattr(getattr(inner, "console", 0), "file", None)
     consoles = (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
-    return stream is not None and any(stream is console for console in consoles)
+    return stream if any(stream is console for console in consoles) else None
 
 
 def _bar_holds_the_line() -> bool:
@@ -57,18 +114,36 @@ def _bar_holds_the_line() -> bool:
 class _ConsoleFallback(logging.Handler):
     """Prints a record unless the user's own logging is about to. That can change at any time."""
 
+    def handle(self, record: logging.LogRecord) -> bool:
+        self.emit(record)  # Without the handler's lock, for which Python's exit would wait.
+        return True
+
     def emit(self, record: logging.LogRecord) -> None:
-        handlers = logger.handlers + (logging.root.handlers if logger.propagate else [])
-        if any(record.levelno >= each.level and _writes_to_console(each) for each in handlers):
+        if any(record.levelno >= each.level and _console_of(each) for each in _handlers()):
             return
-        try:
-            start = "\n" if _bar_holds_the_line() else ""
-            sys.stderr.write(f"{start}{self.format(record)}\n")
-            sys.stderr.flush()
-        except (OSError, ValueError, AttributeError):
-            self.handleError(record)
+        stream = sys.stderr
+        text = "\n" * _bar_holds_the_line() + f"{self.format(record)}\n"
+        with suppress(OSError, ValueError, AttributeError):
+            if type(stream) is io.TextIOWrapper and "write" not in vars(stream):
+                with suppress(io.UnsupportedOperation):
+                    # Past the stream's buffer, whose lock the job needs too.
+                    os.write(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))
+                    return
+            stream.write(text)
+            stream.flush()
 
 
+def _finish_the_line() -> None:
+    """A handler holds its stream's lock while it writes, and a child would inherit that lock."""
+    _in_handlers.acquire(timeout=0 if _writer.is_stuck else _PATIENCE_SECONDS)
+
+
+def _go_on_writing() -> None:
+    with suppress(RuntimeError):  # The lock was not to be had.
+        _in_handlers.release()
+
+
+at_fork(before=_finish_the_line, after_in_parent=_go_on_writing)
 logger.addHandler(_ConsoleFallback())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)

@@ -8,7 +8,7 @@ from typing import Any
 from .communication import from_reducer
 from .guard import shielded
 from .log import warn_once
-from .module_hooks import Hook, after_forward, before_forward
+from .module_hooks import Hook, around_forward
 from .phases import BACKWARD, FORWARD, OPTIMIZER, OTHER, STEP_PHASES
 from .recorder import Recorder
 
@@ -30,7 +30,7 @@ def watch_model(
         model = _without_wrappers(model)
         if isinstance(model, torch.nn.parallel.DistributedDataParallel):
             _watch_ddp(recorder, model, undo)
-        if mark_phases:
+        if mark_phases:  # Hooked last, so it runs first: its mark would end DDP's wait.
             _mark_phases(recorder, model, after_backward, undo)
     return undo.close
 
@@ -68,8 +68,8 @@ def _watch_ddp(recorder: Recorder, ddp: Any, undo: ExitStack) -> None:
     for parameter in trained[:1] + trained[1:][-1:]:
         undo.callback(parameter.register_hook(at_gradient).remove)
     if ddp.broadcast_buffers and next(ddp.buffers(), None) is not None:
-        undo.enter_context(ddp.register_forward_pre_hook(Hook(lambda *_: recorder.begin_wait())))
-        before_forward(undo, ddp.module, lambda *_: recorder.end_wait())
+        around_forward(undo, ddp, before=recorder.begin_wait)
+        around_forward(undo, ddp.module, before=recorder.end_wait)
     _read_reducer(recorder, ddp, undo)
 
 
@@ -84,15 +84,15 @@ def _read_reducer(recorder: Recorder, ddp: Any, undo: ExitStack) -> None:
         ddp._set_ddp_runtime_logging_sample_rate(_READ_REDUCER_EVERY)
     calls = 0
 
-    def read(module: Any, *_: object) -> None:
+    def read(output: object) -> None:
         nonlocal calls
-        # Not `module.training`: Lightning leaves the wrapper in eval mode after a validation.
-        if torch.is_grad_enabled() and module.require_backward_grad_sync:
+        # Not `ddp.training`: Lightning leaves the wrapper in eval mode after a validation.
+        if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
             calls += 1  # A sample is ready in the forward pass that follows it.
             if calls <= _READ_REDUCER_EVERY or calls % _READ_REDUCER_EVERY == 1:
-                recorder.communication = from_reducer(module._get_ddp_logging_data(), on_host)
+                recorder.communication = from_reducer(ddp._get_ddp_logging_data(), on_host)
 
-    after_forward(undo, ddp, read)
+    around_forward(undo, ddp, after=read)
 
 
 def _mark_phases(recorder: Recorder, model: Any, after_backward: str, undo: ExitStack) -> None:
@@ -113,11 +113,11 @@ def _mark_phases(recorder: Recorder, model: Any, after_backward: str, undo: Exit
         if threading.get_ident() == training_thread:  # These hooks are on every optimizer.
             mark(phase)
 
-    def forward_begins(*_: object) -> None:
+    def forward_begins() -> None:
         if torch.is_grad_enabled():
             mark(FORWARD)
 
-    def forward_ends(module: Any, inputs: Any, output: Any) -> None:
+    def forward_ends(output: Any) -> None:
         for tensor in _first_with_gradient(output):
             tensor.register_hook(backward_hook)
 
@@ -127,8 +127,7 @@ def _mark_phases(recorder: Recorder, model: Any, after_backward: str, undo: Exit
         _after_backward_compute(lambda: _after_backward_compute(lambda: mark(after_backward)))
 
     backward_hook = torch.utils.hooks.unserializable_hook(Hook(backward_begins))
-    before_forward(undo, model, forward_begins)
-    after_forward(undo, model, forward_ends)
+    around_forward(undo, model, forward_begins, forward_ends)
     undo.enter_context(register_optimizer_step_pre_hook(Hook(lambda *_: mark_if_ours(OPTIMIZER))))
     undo.enter_context(register_optimizer_step_post_hook(Hook(lambda *_: mark_if_ours(OTHER))))
 

@@ -1,20 +1,19 @@
-"""Hooks on the user's module that its copies, its pickles and TorchScript never get."""
+"""Hooks around the user's module that stay out of its hook tables, its copies and its pickles.
 
-import functools
-import logging
-from collections import OrderedDict
+CUDA graph capture refuses a module with forward hooks, and TorchScript compiles them. So ours go
+where `module.compile()` puts its function: torch calls that attribute in place of the module's
+own call, and leaves it out of the module's state.
+"""
+
+import sys
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from copy import copy
 from typing import Any
 
 from .guard import report_fault
 
-# Python and torch look these up on the instance, so no class is patched.
-_STATE, _BEFORE_SCRIPTING = "__getstate__", "__prepare_scriptable__"
-
-# Taken off for TorchScript: the module's table of hooks, the key and the hook.
-_set_aside: list[tuple["OrderedDict[int, Any]", int, "Hook"]] = []
+_CALL = "_compiled_call_impl"
 
 
 class Hook:
@@ -30,85 +29,64 @@ class Hook:
         if self._is_compiling():
             return
         try:
-            if _set_aside:
-                _put_back()
             self._action(*arguments)
         except Exception as error:  # noqa: BLE001
             report_fault("a hook on the model", error)
 
-    # These two serve a module that copies or pickles itself without `__getstate__`.
 
-    def __deepcopy__(self, memo: object) -> "Hook":
-        return Hook(_ignore)
+def around_forward(
+    undo: ExitStack,
+    module: Any,
+    before: Callable[[], object] = lambda: None,
+    after: Callable[[Any], object] = lambda output: None,
+) -> None:
+    """Until `undo` closes, call `before()` and `after(output)` around this thread's calls."""
+    stand_in = vars(module)[_CALL] = _StandIn(module, Hook(before), Hook(after))
+    undo.callback(_remove, vars(module), stand_in)
+
+
+class _StandIn:
+    def __init__(self, module: Any, *hooks: Callable[..., None]) -> None:
+        import torch
+
+        self.replaced = vars(module).get(_CALL)
+        self.hooks = hooks
+        self._call = self.replaced or module._call_impl
+        self._thread = threading.get_ident()
+        self._is_compiling = torch.compiler.is_compiling
+        if dynamo := sys.modules.get("torch._dynamo"):  # So it compiles just what it would anyway.
+            dynamo.eval_frame.skip_code(_StandIn.__call__.__code__)
+            self.hooks = tuple(map(dynamo.disable, hooks))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_compiling():
+            return self._call(*args, **kwargs)
+        if threading.get_ident() != self._thread:
+            return self._call_of_another_thread()(*args, **kwargs)
+        hooks = self.hooks
+        if hooks:
+            hooks[0]()
+        output = self._call(*args, **kwargs)
+        if hooks:
+            hooks[1](output)
+        return output
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # It must load without stepwatch. Logging at level 0 takes anything and is mute.
-        return functools.partial, (logging.getLogger("stepwatch").log, logging.NOTSET)
+        """For a module that copies or pickles itself. This loads as None, without stepwatch."""
+        return dict.get, ({}, None)
+
+    def _call_of_another_thread(self) -> Any:
+        """DataParallel's replicas share this object, and each must compute with its own weights."""
+        frame: Any = sys._getframe(1)
+        while isinstance(caller := frame.f_locals.get("self"), _StandIn):
+            frame = frame.f_back
+        return caller._call_impl if getattr(caller, "_is_replica", False) else self._call
 
 
-def before_forward(undo: ExitStack, module: Any, action: Callable[..., object]) -> None:
-    _conceal(undo, module)
-    undo.enter_context(module.register_forward_pre_hook(Hook(action), prepend=True))
-    undo.callback(_put_back)
-
-
-def after_forward(undo: ExitStack, module: Any, action: Callable[..., object]) -> None:
-    _conceal(undo, module)
-    undo.enter_context(module.register_forward_hook(Hook(action)))
-    undo.callback(_put_back)
-
-
-def _ignore(*_: object) -> None:
-    pass
-
-
-def _conceal(undo: ExitStack, module: Any) -> None:
-    if not hasattr(type(module), "__deepcopy__"):  # Such a method would copy these as well.
-        vars(module).setdefault(_STATE, functools.partial(_state_without_hooks, module))
-        vars(module).setdefault(_BEFORE_SCRIPTING, functools.partial(_ready_to_script, module))
-        undo.callback(_reveal, module)
-
-
-def _reveal(module: Any) -> None:
-    if not any(map(_our_keys, vars(module).values())):  # A second monitor may still have some.
-        _drop_stand_ins(vars(module))
-
-
-def _drop_stand_ins(attributes: dict[str, Any]) -> None:
-    for name, ours in ((_STATE, _state_without_hooks), (_BEFORE_SCRIPTING, _ready_to_script)):
-        if getattr(attributes.get(name), "func", None) is ours:
-            del attributes[name]
-
-
-def _our_keys(table: object) -> list[int]:
-    if not isinstance(table, OrderedDict):
-        return []
-    return [key for key, hook in table.items() if isinstance(hook, Hook)]
-
-
-def _state_without_hooks(module: Any) -> Any:
-    state = getattr(type(module), _STATE)(module)
-    if not isinstance(state, dict):
-        return state
-    state = dict(state)
-    _drop_stand_ins(state)
-    for name, table in state.items():
-        if keys := _our_keys(table):
-            state[name] = without = copy(table)
-            for key in keys:
-                del without[key]
-    return state
-
-
-def _ready_to_script(module: Any) -> Any:
-    """TorchScript would compile the hooks. The next of ours to run puts them back."""
-    for table in vars(module).values():
-        _set_aside.extend((table, key, table.pop(key)) for key in _our_keys(table))
-    own = getattr(type(module), _BEFORE_SCRIPTING, None)
-    return own(module) if own else module
-
-
-def _put_back() -> None:
-    while _set_aside:
-        table, key, hook = _set_aside.pop()
-        table[key] = hook
+def _remove(attributes: dict[str, Any], stand_in: _StandIn) -> None:
+    # Two monitors end in the order they began, so the inner stand-in may have to wait its turn.
+    stand_in.hooks = ()
+    while isinstance(top := attributes.get(_CALL), _StandIn) and not top.hooks:
+        del attributes[_CALL]
+        if top.replaced is not None:
+            attributes[_CALL] = top.replaced

@@ -23,5 +23,14 @@ PROFILER = "profiler"
 ENDING = "ending"
 TRAINING_START = "training start"
 LOADER_RELOAD = "loader reload"
+REPLAY = "resume replay"
 # A name in brackets gives a variant of a phase its own usual time. It is counted with the phase.
 FIRST_FETCH = "data (epoch start)"
+OURS = (PROFILER, REPLAY, CHECKPOINT)  # Sections that are not of the user's naming.
+
+
+def is_regular(phase: str) -> bool:
+    """Steps and evaluation batches take about their usual time. All other phases vary too much."""
+    name, _, variant = phase.partition(" (")
+    is_batch = name in (VALIDATION, TEST, PREDICT) and not variant.startswith("start")
+    return is_batch or phase in STEP_PHASES

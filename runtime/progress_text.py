@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
 from ..analysis.words import duration
 from .communication import Communication
@@ -12,7 +13,7 @@ _LEAST_SHARE_SHOWN = 0.005
 _MOST_PHASES_SHOWN = 7
 
 
-def progress_line(progress: Progress) -> str:
+def progress_line(progress: Progress, section_status: str | None = None) -> str:
     parts = []
     if progress.percent is not None:
         parts.append(f"{math.floor(progress.percent * 10 + 1e-6) / 10:.1f}%")
@@ -33,6 +34,8 @@ def progress_line(progress: Progress) -> str:
         parts.append(f"ETA {eta}" + " plus validation" * lacks_validation)
     if progress.state == "stalled":
         parts.append(f"stalled in {progress.phase}")
+    elif section_status:
+        parts.append(f"{progress.phase}: {section_status}")
     return " | ".join(parts)
 
 
@@ -42,6 +45,7 @@ def summary_lines(
     productive_share: float | None,
     phase_seconds: dict[str, float],
     communication: Communication | None,
+    sections: Collection[str] = (),
 ) -> list[str]:
     largest_first = sorted(phase_seconds.items(), key=lambda item: -item[1])
     shares = ", ".join(
@@ -51,6 +55,12 @@ def summary_lines(
     )
     productive = "" if productive_share is None else f", {productive_share:.0%} productive"
     lines = [f"{heading} after {duration(wall_seconds)}{productive}: {shares}"]
+    named = [f"{name} {duration(seconds)}" for name, seconds in largest_first if name in sections]
+    if named:
+        more = len(named) - _MOST_PHASES_SHOWN
+        lines.append(
+            f"sections: {', '.join(named[:_MOST_PHASES_SHOWN])}" + f" and {more} more" * (more > 0)
+        )
     if communication and communication.comm_seconds is not None:
         line = (
             f"gradient all-reduce: {duration(communication.comm_seconds)} in the last sampled step"

@@ -1,21 +1,25 @@
 """The training thread's only work: noting what begins when. Other threads make sense of it."""
 
+import math
 import statistics
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .communication import Communication
 from .device_timeline import DeviceTimeline
 from .folding import fold
+from .forks import fork_safe
 from .phases import PROFILER
-from .timeline import INTERRUPTION_ENDS, WAIT_BEGINS, WAIT_ENDS, Span, Step, Timeline
+from .timeline import WAIT_BEGINS, WAIT_ENDS, Label, Section, SectionEnd, Span, Step, Timeline
 from .timers import Clock, HostTimer, timer_for
 
 __all__ = ["Position", "Recorder", "Span", "Step"]
 
-_SIGNS = (WAIT_BEGINS, WAIT_ENDS, INTERRUPTION_ENDS)
+_SIGNS = (WAIT_BEGINS, WAIT_ENDS)
+_PROFILER = Section(PROFILER)
 
 
 class Position(NamedTuple):
@@ -42,8 +46,12 @@ class Recorder:
         self._marks: list[Any] = []
         self._timeline = Timeline(clock())
         self._device: DeviceTimeline | None = None
-        self._reading = threading.RLock()
+        self._reading = fork_safe(threading.RLock())
         self._interrupted = False
+        self._open_sections = 0
+        self._alive_at = -math.inf
+        self.before_pause: Callable[[], None] = lambda: None
+        """Called on the training thread as a phase begins that may hold the GIL for long."""
         note = self._marks.extend
 
         def enter(phase: str) -> None:
@@ -85,7 +93,21 @@ class Recorder:
         """Keep our own work out of the step; None resumes its phase. Fits `Signals.on_busy`."""
         if self._interrupted != (reason is not None):
             self._interrupted = reason is not None
-            self.enter(PROFILER if self._interrupted else INTERRUPTION_ENDS)
+            (self.begin_section if self._interrupted else self.end_section)(_PROFILER)
+
+    def begin_section(self, section: Section) -> None:
+        self._open_sections += 1
+        self._sign(section)
+        self.before_pause()
+
+    def end_section(self, section: Section) -> None:
+        self._sign(SectionEnd(section))
+        self._open_sections -= 1
+
+    def sections(self) -> list[Section]:
+        """Those that are open, outermost first."""
+        with self._reading:
+            return list(self._read().sections)
 
     def resume_from(self, steps_done: int) -> None:
         """Number the steps that follow from `steps_done` + 1."""
@@ -97,7 +119,7 @@ class Recorder:
         """`position().phase` for the training thread, which as a rule needs no lock for it."""
         with suppress(IndexError):
             label = self._marks[-2]
-            if isinstance(label, str) and label not in _SIGNS:
+            if isinstance(label, str) and label not in _SIGNS and not self._open_sections:
                 return label
         return self.position().phase
 
@@ -114,7 +136,11 @@ class Recorder:
     def position(self) -> Position:
         with self._reading:
             line = self._read()
-            return Position(line.phase, line.since, line.step)
+            return Position(line.phase, max(line.since, self._alive_at), line.step)
+
+    def note_sign_of_life(self) -> None:
+        """The position counts from now, though the phase goes on."""
+        self._alive_at = self.clock()
 
     def usual_seconds(self, phase: str) -> float | None:
         """The median of the recent stays in a phase, so that one hang does not become usual."""
@@ -129,7 +155,7 @@ class Recorder:
             steps, spans, line.steps, line.spans = line.steps, line.spans, [], []
             return (self._device.retime(steps, final) if self._device else steps), spans
 
-    def _sign(self, sign: str) -> None:
+    def _sign(self, sign: Label) -> None:
         self._marks.extend((sign, self.clock()))
         if self._device:
             self._device.stamp(sign, False)

@@ -8,9 +8,9 @@ import socket
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
 from .event_log import EventLog
+from .forks import fork_safe
 from .guard import shielded
 from .log import forget_warnings
 from .run_folder import RunFolder
@@ -18,22 +18,29 @@ from .signals import Signals
 from .store import Store, default_store, own_connection, rank_and_world_size
 
 _distributed_runs = itertools.count()
-_joining = threading.Lock()
+_joining = fork_safe(threading.Lock())
 
 
-@dataclass
+@dataclass(eq=False)
 class _Shared:
     """One run on one thread. Callbacks join it until the first of them leaves."""
 
     id: str
     place: tuple[int, int, int]
-    store: Any
+    has_store: bool
+    thread: int = field(default_factory=threading.get_ident)
     signals: Signals = field(default_factory=Signals)
     owners: set[int] = field(default_factory=set)
     members: list["Run"] = field(default_factory=list)
 
 
 _joinable: dict[int, _Shared] = {}  # By thread: a tuner may run several fits at once.
+_open: list[_Shared] = []
+
+
+def signals_of_this_thread() -> list[Signals]:
+    here = os.getpid(), threading.get_ident()
+    return [each.signals for each in list(_open) if (each.place[0], each.thread) == here]
 
 
 class Run:
@@ -55,11 +62,12 @@ class Run:
 
     @property
     def has_store(self) -> bool:
-        return self._shared.store is not None
+        return self._shared.has_store
 
     def connect(self, name: str) -> Store | None:
         """A new connection with keys under `name`, or None. It can block: use a thread."""
-        store = self._shared.store
+        # The job's store is never kept, or a new process group could not take its port.
+        store = default_store() if self.has_store else None
         if store is None:
             return None
         return Store(own_connection(store), f"stepwatch/{self.id}/{name}/")
@@ -73,7 +81,7 @@ class Run:
             for thread in [key for key, each in _joinable.items() if each is self._shared]:
                 del _joinable[thread]
             if not self._shared.members:
-                self._shared.store = None  # Holding it would keep the server's port taken.
+                _open.remove(self._shared)
             if self._sibling():
                 return False
         self.events.close()
@@ -103,6 +111,7 @@ def open_run(
         shared = _joinable.get(threading.get_ident())
         if shared is None or shared.place != place or id(owner) in shared.owners:
             shared = _joinable[threading.get_ident()] = _begin(place)
+            _open.append(shared)
         default = posixpath.join(os.fspath(root or os.getcwd()), "stepwatch", shared.id)
         run = Run(shared, default if output_dir is None else os.fspath(output_dir))
         shared.owners.add(id(owner))
@@ -125,4 +134,4 @@ def _begin(place: tuple[int, int, int]) -> _Shared:
                 key = f"{attempt}-{next(_distributed_runs)}"
                 run_id = Store(found, "stepwatch/id/").set_if_absent(key, run_id.encode()).decode()
                 store = found
-    return _Shared(run_id, place, store)
+    return _Shared(run_id, place, store is not None)

@@ -3,6 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from .guard import guarded
+from .recorder import Recorder
+from .timeline import Section
+
 
 class Signals:
     def __init__(self) -> None:
@@ -12,6 +16,7 @@ class Signals:
         """Set from a window's warm-up to its end. Such steps say nothing about the job's pace."""
         self.on_busy: list[Callable[[str | None], None]] = []
         """Called on the training thread with the reason, and with None afterwards."""
+        self.recorders: list[Recorder] = []
         self.on_section: list[Callable[[bool], None]] = []
         """Called on the training thread with True as a section begins, and False as it ends."""
         self.on_slowdown: list[Callable[[str], None]] = []
@@ -25,6 +30,21 @@ class Signals:
             yield
         finally:
             self._set_busy(outer)
+
+    @contextmanager
+    def section(self, section: Section) -> Iterator[None]:
+        recorders, listeners = list(self.recorders), list(self.on_section)
+        for recorder in recorders:
+            recorder.begin_section(section)
+        for listener in listeners:
+            guarded(listener)(True)
+        try:
+            yield
+        finally:
+            for listener in listeners:
+                guarded(listener)(False)
+            for recorder in recorders:
+                recorder.end_section(section)
 
     def slowdown(self, reason: str) -> None:
         for listener in list(self.on_slowdown):

@@ -1,17 +1,38 @@
 """Turns a stream of marks (what began, and when) into training steps and other spans."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from .phases import DATA, FORWARD, OTHER, SETUP, STEP_PHASES
+from .phases import DATA, FIRST_FETCH, FORWARD, OTHER, SETUP, STEP_PHASES
 
 WAIT_BEGINS = "<wait>"
 WAIT_ENDS = "</wait>"
-INTERRUPTION_ENDS = "<resume>"
-Mark = tuple[str | int, float]
-"""A phase that begins, one of the three signs above, or the number of steps that have ended."""
 
+
+@dataclass(frozen=True, eq=False)
+class Section:
+    """A phase that has all the time until it ends, or until training goes on inside it.
+
+    The phases that are marked meanwhile only decide which one follows it.
+    """
+
+    name: str
+    seconds: float | None = None
+    status: Callable[[], str] | None = None
+    """Says, from any thread, how far it is. A change of that text is a sign of life."""
+
+
+class SectionEnd(NamedTuple):
+    section: Section
+
+
+Label = str | int | Section | SectionEnd
+Mark = tuple[Label, float]
+"""A phase that begins, one of the signs above, or the number of steps that have ended."""
+
+MOST_PHASES = 256  # A job may put the step's number into its sections' names.
 _INDEX = {phase: index for index, phase in enumerate(STEP_PHASES)}
 _NO_WAITING = (0.0,) * len(STEP_PHASES)
 _USUAL_OF_LAST = 51
@@ -37,6 +58,7 @@ class Span(NamedTuple):
     step: int
     started: float
     seconds: float
+    is_section: bool = False
 
 
 class Timeline:
@@ -52,7 +74,8 @@ class Timeline:
             lambda: deque(maxlen=_USUAL_OF_LAST)
         )
         self._counted_until = started
-        self._phase_before = SETUP
+        self.sections: list[Section] = []
+        self._after_sections = SETUP
         self._waiting_since: float | None = None
         self._seconds = list(_NO_WAITING)
         self._waited: list[float] | None = None
@@ -61,8 +84,9 @@ class Timeline:
     @property
     def step(self) -> int:
         """The step in progress, from 1. Hooks that follow a step's end still carry its number."""
-        begun = self._step_has_begun or self.phase != OTHER
-        return self.steps_done + (self.phase in STEP_PHASES and begun)
+        phase = self._after_sections if self.sections else self.phase
+        begun = self._step_has_begun or phase != OTHER
+        return self.steps_done + (phase in STEP_PHASES and begun)
 
     @property
     def unfinished_seconds(self) -> float:
@@ -73,7 +97,7 @@ class Timeline:
         # This loop shares the interpreter with training, hence the local names.
         phase, since, counted = self.phase, self.since, self._counted_until
         seconds, stays, index_of = self._seconds, self.stays, _INDEX.get
-        index, begun = index_of(phase), self._step_has_begun
+        index, begun, sections = index_of(phase), self._step_has_begun, self.sections
         for label, now in marks:
             if label is WAIT_BEGINS:
                 self._waiting_since = now
@@ -88,18 +112,41 @@ class Timeline:
             if isinstance(label, int):
                 self._end_step(label, now)
                 begun = False
-                continue
-            if keep_stays:
+                if not sections:
+                    continue
+            was_section = bool(sections)
+            if was_section or not isinstance(label, str):
+                following = self._follow_sections(label, phase)
+                if following is None:
+                    continue
+                label = following
+            if keep_stays and (len(stays) < MOST_PHASES or phase in stays):
                 stays[phase].append(now - since)
             if index is None:
-                self.spans.append(Span(phase, self.steps_done, since, now - since))
+                self.spans.append(Span(phase, self.steps_done, since, now - since, was_section))
             if not begun and label in (DATA, FORWARD):
                 begun = True
-            if label is INTERRUPTION_ENDS:
-                label = self._phase_before
-            self._phase_before, phase, since, index = phase, label, now, index_of(label)
+            phase, since, index = label, now, index_of(label)
         self.phase, self.since, self._counted_until = phase, since, counted
         self._step_has_begun = begun
+
+    def _follow_sections(self, label: Label, phase: str) -> str | None:
+        """The phase that begins with this mark, or None if the present one goes on."""
+        sections = self.sections
+        if isinstance(label, Section):
+            self._after_sections = self._after_sections if sections else phase
+            sections.append(label)
+        elif isinstance(label, SectionEnd):
+            if label.section not in sections:
+                return None
+            del sections[sections.index(label.section) :]
+        else:
+            if isinstance(label, str):
+                self._after_sections = label
+                if label not in (DATA, FIRST_FETCH):
+                    return None
+            sections.clear()
+        return sections[-1].name if sections else self._after_sections
 
     def _end_wait(self, index: int | None, seconds: float) -> None:
         self._waiting_since = None

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from . import phases
 from .course import Course, Outlook
 from .eta import Costs, Round
+from .forks import fork_safe
 from .ledger import Event, Ledger
 from .plan import Place, Plan
 from .progress import Alert, Progress, State
@@ -48,7 +49,7 @@ class Tracker:
         self.disturbed = False
         self._recorder = recorder
         self._stage, self._run_id = stage, run_id
-        self._lock = threading.RLock()
+        self._lock = fork_safe(threading.RLock())
         self._step_history = step_history
         self._costs = Costs(step_history, epoch_history)
         self._average_step = RollingMean(step_history)
@@ -237,6 +238,8 @@ class Tracker:
                 self._costs.validation_seconds or 0.0
             ) + after_our_hook
             self._round_ended = None
+        elif span.is_section and span.phase not in (phases.PROFILER, phases.REPLAY):
+            self._costs.add_section(span.step, span.seconds)
         self.ledger.add_span(span)
 
     def _add_steps(self, steps: list[Step]) -> None:

@@ -18,8 +18,10 @@ import keras
 from ...callbacks.monitor import BaseMonitor
 from ...callbacks.monitored_run import close_abandoned_runs
 from ...runtime import phases
-from ...runtime.guard import guarded, shielded
+from ...runtime.guard import guarded
 from ...runtime.plan import Plan
+from ...runtime.sections import open_section
+from ...runtime.timeline import Section
 from .._callers import calling_locals
 from .._intercept import intercept
 from ..sinks import sinks_from_environment
@@ -49,8 +51,8 @@ class TimeMonitor(BaseMonitor, keras.callbacks.Callback):  # type: ignore[misc]
         self._training = passes_of("fit", model, self.params)
         if (run := self._open_run) and model is not None:
             self._intercept_steps(run.undo, "train_function")
-            intercept(run.undo, model, "save", self._save)
-            intercept(run.undo, model, "save_weights", self._save)
+            intercept(run.undo, model, "save", _save)
+            intercept(run.undo, model, "save_weights", _save)
             self._intercept_callbacks(run.undo)
 
     @guarded
@@ -213,17 +215,10 @@ class TimeMonitor(BaseMonitor, keras.callbacks.Callback):  # type: ignore[misc]
                 self._enter(phases.OTHER)
             yield batch
 
-    def _save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        before = None
-        with shielded("marking a checkpoint"):
-            if run := self._open_run:
-                before = run.recorder.phase_now
-                self.begin_checkpoint()
-        try:
-            return save(*args, **kwargs)
-        finally:
-            if before:
-                self._stay_in(before)
+
+def _save(save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with open_section(Section(phases.CHECKPOINT)):
+        return save(*args, **kwargs)
 
 
 def _print_without_figures(on_epoch_end: Callable[..., Any], epoch: int, logs: Any = None) -> None:

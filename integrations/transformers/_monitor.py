@@ -16,6 +16,8 @@ from ...runtime import phases
 from ...runtime.guard import guarded
 from ...runtime.log import warn_once
 from ...runtime.plan import Plan
+from ...runtime.sections import open_section
+from ...runtime.timeline import Section
 from .._callers import calling_locals
 from .._intercept import intercept
 from .._lengths import length_of
@@ -26,7 +28,7 @@ from ._plan import FRAMEWORK, TRAINING_LOOP, run_place, training_plan
 class TimeMonitor(BaseMonitor, TrainerCallback):
     __doc__ = BaseMonitor.__doc__
 
-    _epoch = _epoch_step = _evaluations_under_way = 0
+    _epoch = _epoch_step = _evaluations_under_way = _to_skip = 0
     _in_epoch = _sees_fetch = False
 
     @guarded
@@ -38,6 +40,7 @@ class TimeMonitor(BaseMonitor, TrainerCallback):
         )
         plan, start = training_plan(args, state, loader, eval_dataset)
         self._epoch, self._epoch_step = start.epoch, start.epoch_step
+        self._to_skip = start.epoch_step * args.gradient_accumulation_steps
         self._evaluations_under_way, self._in_epoch = 0, False
         self._sees_fetch = hasattr(trainer, "get_batch_samples")
         model = getattr(trainer, "model_wrapped", objects.get("model"))
@@ -123,7 +126,11 @@ class TimeMonitor(BaseMonitor, TrainerCallback):
 
     def _fetch(self, fetch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._stay_in(self._fetch_phase)
-        return fetch(*args, **kwargs)
+        to_skip, self._to_skip = self._to_skip, 0
+        if not to_skip or not args:
+            return fetch(*args, **kwargs)
+        with open_section(Section(phases.REPLAY, status=partial(_skipped, args[0], to_skip))):
+            return fetch(*args, **kwargs)
 
     def _evaluate(self, evaluate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # It calls itself for each of several data sets, which together are one validation.
@@ -169,6 +176,13 @@ class TimeMonitor(BaseMonitor, TrainerCallback):
         self.end_wait()
         # In `on_log` it would be too late: the Trainer's reporters come before our callback.
         return log({**logs, **self.figures()} if "loss" in logs else logs, *args, **kwargs)
+
+
+def _skipped(batches: Any, total: int) -> str:
+    """A resume reads a stream's batches and drops them. Only accelerate's loop counts those."""
+    variables = getattr(getattr(batches, "gi_frame", None), "f_locals", {})
+    done = variables.get("batch_index", variables.get("index"))
+    return f"skipping {total} batches" + ("" if done is None else f", {min(done, total)} done")
 
 
 def _print_without_figures(

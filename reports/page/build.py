@@ -83,7 +83,7 @@ def _bare(names: list[str], progress: OnProgress | None) -> Analysis:
             try:
                 return _analyze(names, progress)
             except InputError:  # The output folder of `stepwatch analyze` has no traces.
-                return _bare([place.url("analysis.json")], progress)
+                return _bare([place.address("analysis.json")], progress)
     return _analyze(names, progress)
 
 
@@ -95,7 +95,7 @@ def _completed(record: RunRecord, progress: OnProgress | None) -> Analysis | Non
     if not rest:
         return record.analysis
     try:
-        analysis = _analyze([record.folder.url(name) for name in rest[-MOST_WINDOWS:]], progress)
+        analysis = _analyze(list(map(record.folder.address, rest[-MOST_WINDOWS:])), progress)
     except InputError as error:
         record.notes.append(str(error))
         return record.analysis

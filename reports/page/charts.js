@@ -2,7 +2,7 @@
 
 const MARKS = {
   stall: ["x", "critical"], alert: ["triangle-up", "warning"], profile: ["square", "text"],
-  validation: ["diamond", "purple"], checkpoint: ["circle", "yellow"],
+  validation: ["diamond", "purple"], checkpoint: ["circle", "yellow"], section: ["square", "green"],
 };
 const PHASE_ORDER = ["data", "forward", "backward", "optimizer", "other"];
 const PART_NAMES = { unmatched: "unmatched communication", host: "phase of the step" };

@@ -14,6 +14,7 @@ from .episodes import Episode
 from .step_chart import stretches, usual_step
 
 _LEAST_SHARE = 0.01
+_MOST_SHORT_SECTIONS = 10
 
 
 class Tile(NamedTuple):
@@ -94,15 +95,20 @@ def time_spent(record: RunRecord) -> list[Share]:
     end = record.last("end")
     totals: dict[str, float] = defaultdict(float, end.phase_seconds or {} if end else {})
     if not totals:
-        for event in record.of_kind("validation", "checkpoint"):
-            totals[event.kind] += event.seconds or 0
+        for event in record.of_kind("validation", "checkpoint", "section"):
+            totals[event.phase or event.kind] += event.seconds or 0
     totals.update(in_steps)  # These have waiting taken out of the phases.
     accounted = sum(totals.values())
     if accounted <= 0:
         return []
     whole = max(accounted, wall_seconds(record) or 0)
     totals["not recorded"] = whole - accounted
-    listed = {name: spent for name, spent in totals.items() if spent >= _LEAST_SHARE * whole}
+    named = sorted(end.sections or () if end else (), key=lambda name: -totals[name])
+    listed = {
+        name: spent
+        for name, spent in totals.items()
+        if spent >= _LEAST_SHARE * whole or name in named[:_MOST_SHORT_SECTIONS]
+    }
     rows = sorted(listed.items(), key=lambda pair: -pair[1])
     if (rest := whole - sum(listed.values())) >= _LEAST_SHARE / 10 * whole:
         rows.append(("the rest", rest))

@@ -104,9 +104,9 @@ def _marks(record: RunRecord, episodes: list[Episode]) -> dict[str, list[Mark]]:
         return Mark(step or 0, step or 0, text[:300])
 
     def timed(event: Event) -> Mark:
-        return at(event.train_step, f"{event.kind}, {duration(event.seconds or 0)}")
+        return at(event.train_step, f"{event.phase or event.kind}, {duration(event.seconds or 0)}")
 
-    alerts = record.of_kind("straggler", "slowdown", "data_bound")
+    alerts = record.of_kind("straggler", "slowdown", "data_bound", "slow")
     windows = [event.steps for event in record.of_kind("window")]
     return {
         "stall": [at(each.train_step, f"stall, {duration(each.seconds)}") for each in episodes],
@@ -118,6 +118,7 @@ def _marks(record: RunRecord, episodes: list[Episode]) -> dict[str, list[Mark]]:
         ],
         "validation": [timed(event) for event in record.of_kind("validation")],
         "checkpoint": [timed(event) for event in record.of_kind("checkpoint")],
+        "section": [timed(event) for event in record.of_kind("section")],
     }
 
 

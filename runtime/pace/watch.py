@@ -9,7 +9,7 @@ import numpy as np
 
 from ..background import Ticker
 from ..guard import shielded
-from ..log import logger, warn
+from ..log import debug, warn
 from ..phases import WAITING
 from ..progress import Alert, AlertKind
 from ..recorder import Recorder, Step
@@ -90,7 +90,7 @@ class PaceWatch:
             if self._run.rank == 0:
                 self._peers.read(store, now)
         except RuntimeError as error:  # The store has gone; the stall watch says so.
-            logger.debug("stepwatch: no more pace exchange: %s", error)
+            debug(f"no more pace exchange: {error}")
             self._ticker.stop()
             return
         if self._run.rank == 0:

@@ -73,8 +73,7 @@ class Inbox:
     def close(self) -> None:
         with suppress(OSError):
             self._folder.remove(_HEARTBEAT)
-            if self._folder.is_local:
-                os.rmdir(self._folder.path(_FOLDER))
+            self._folder.remove_if_empty(_FOLDER)
 
 
 def request_window(folder: RunFolder, wait_seconds: float) -> Answer:

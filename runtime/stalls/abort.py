@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import multiprocessing
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from ..guard import shielded
+from ..log import flush_console
 from .exchange import Exchange
 from .processes import Process
 
@@ -40,9 +39,7 @@ def end_job(
             exchange.prepare_to_exit()
             exchange.all_ready_to_exit.wait(_LAST_WORDS_SECONDS)
             exchange.close()
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError, AttributeError):
-                stream.flush()
+        flush_console()
         if rank != 0:
             time.sleep(_HEAD_START_SECONDS * (3 if deaf else 1))
         for process in deaf:

@@ -8,8 +8,9 @@ from ..log import warn
 from ..progress import Alert
 from ..recorder import Position
 from ..run import Run
+from .report import Frame
 from .timer import Reading
-from .wording import recovered_line, stall_line
+from .wording import recovered_line, slow_line, stall_line
 
 _RANKS_THAT_ALWAYS_SPEAK = 8
 
@@ -22,8 +23,15 @@ class Alarm:
         self._on_alert = on_alert
         self._repeat_after = 0.0
         self._aloud = True
+        self._slow: tuple[Position | None, float] = None, 0.0
 
-    def sound(self, reading: Reading, is_waiting: Callable[[], bool]) -> None:
+    def sound(
+        self,
+        reading: Reading,
+        is_waiting: Callable[[], bool],
+        work: str | None = None,
+        times_out_in: float | None = None,
+    ) -> None:
         """Call while the phase is overdue. It repeats each time the stall has doubled in length."""
         run = self._run
         if self.raised_at is None:
@@ -34,10 +42,25 @@ class Alarm:
         elif reading.seconds < self._repeat_after:
             return
         self._repeat_after = 2 * reading.seconds
-        message = stall_line(run.rank, reading)
+        message = stall_line(run.rank, reading, work, times_out_in)
         if self._aloud:
             warn(message)
         self._record_stall(reading.position, reading.seconds, message)
+
+    def note_slow(self, reading: Reading, line: Frame | None, work: str | None) -> None:
+        """Call while a rare phase is slow. It pages no one, and repeats as a stall's line does."""
+        position, after = self._slow
+        if position != reading.position or reading.seconds >= 2 * after:
+            self._slow = reading.position, reading.seconds
+            message, (phase, _, step) = (
+                slow_line(self._run.rank, reading, line, work),
+                reading.position,
+            )
+            warn(message)
+            seconds = round(reading.seconds, 3)
+            self._run.events.write(
+                "slow", train_step=step, phase=phase, seconds=seconds, message=message
+            )
 
     def note_said_for_us(self, position: Position, seconds: float, message: str) -> None:
         """Take over an alarm that the sentinel has logged."""

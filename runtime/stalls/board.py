@@ -24,6 +24,9 @@ class Counters(NamedTuple):
     stalled: int = 0  # Ranks that are past their limit now.
     pulse: int = 0  # Rises while any rank moves, or works within its own limit.
     busy: int = 0  # Ranks inside work of ours, which can keep them from pulsing.
+    working: int = 0  # Ranks that stand still, but show work.
+    blocked: int = 0  # Ranks that have waited in one collective for stall_seconds.
+    deadlock: int = 0  # The latest inquiry that proved one.
     abort: int = 0  # Once the job is to end: how many ranks can still hear that.
     host_left: int = 0  # The store's own process is about to exit.
 
@@ -67,9 +70,9 @@ class Board:
     def statuses(self, ranks: Sequence[int]) -> dict[int, Snapshot]:
         return self._snapshots("status", ranks)
 
-    def answer(self, inquiry: int, snapshot: Snapshot) -> None:
+    def answer(self, inquiry: int, snapshot: Snapshot, is_final: bool = False) -> None:
         self._store.set(f"answer/{inquiry}/{self._rank}", snapshot.to_bytes())
-        self._store.add(f"answers/{inquiry}", 1)
+        self._store.add(f"answers/{inquiry}", int(is_final))
 
     def answers(self, inquiry: int, ranks: Sequence[int]) -> dict[int, Snapshot]:
         return self._snapshots(f"answer/{inquiry}", ranks)

@@ -14,6 +14,7 @@ from ..store import Store
 from .board import Board, Counters
 from .processes import Process
 from .snapshot import Snapshot, without_answer
+from .verdict import is_deadlock, judge
 
 ANSWER_SECONDS = 1.5
 """Beyond one poll, how long a rank may take to answer before it counts as silent."""
@@ -36,7 +37,9 @@ class LocalRank(Protocol):
     def is_busy(self) -> bool: ...
     def is_working(self) -> bool: ...
     def status(self) -> Snapshot: ...
-    def snapshot(self) -> Snapshot: ...
+    def is_blocked(self) -> bool: ...
+    def work_seen(self) -> str | None: ...
+    def snapshot(self, with_dump: bool = True) -> Snapshot: ...
 
 
 class Exchange:
@@ -73,10 +76,15 @@ class Exchange:
         self._retry_seconds = _RETRY_SECONDS
         self._own_pulses = self._answered = 0
         self._thawed_at = 0.0
+        self._answered_in_stall = False
         self._abort_order: tuple[int, list[Process]] | None = None
         self._ready_to_exit = False
         self._polled: list[threading.Event] = []
         self._ticker = Ticker("stall-exchange", self.poll_seconds, self.poll, finish=self._leave)
+
+    @property
+    def is_deadlocked(self) -> bool:
+        return 0 < self.heard.deadlock == self._answered
 
     def start(self) -> None:
         self._ticker.start()
@@ -142,7 +150,7 @@ class Exchange:
             self._follow_abort(board)
         elif self.heard.inquiry > self._answered:
             self._answer(board, self.heard.inquiry, opened=False)
-        elif overdue and self._may_ask():
+        elif (overdue or self.heard.blocked == self._world_size) and self._may_ask():
             inquiry = self._answered + 1
             if board.is_first(f"opener/{inquiry}"):
                 board.count("inquiry", 1)
@@ -152,6 +160,7 @@ class Exchange:
     def _may_ask(self) -> bool:
         """Once per stall. A store's host that was frozen, and so is named, gets time to move on."""
         is_new = self._local.status().since != self.answered_since
+        is_new |= self._local.is_overdue() and not (self._answered_in_stall or self.is_deadlocked)
         return is_new and self.heard_at >= self._thawed_at
 
     def _tell(self, board: Board, overdue: bool) -> None:
@@ -160,6 +169,8 @@ class Exchange:
         board.count_me("listeners", not self.heard.host_left)
         board.count_me("stalled", overdue)
         board.count_me("busy", self._local.is_busy())
+        board.count_me("blocked", self._local.is_blocked())
+        board.count_me("working", self._local.work_seen() is not None)
         if self._local.is_working():
             board.count("pulse", 1)
             self._own_pulses += 1
@@ -192,13 +203,18 @@ class Exchange:
         if self._answered:
             board.forget_answer(self._answered)
         self._answered = inquiry
-        board.answer(inquiry, self._local.snapshot())
+        self._answered_in_stall = self.heard.stalled > 0
+        board.answer(inquiry, self._local.snapshot(with_dump=False))
+        board.answer(inquiry, self._local.snapshot(), is_final=True)
         if not (judging or opened):
             return
         self._await_answers(board, inquiry)
         if not self._ticker.stopped and (judging or board.is_first(f"judge/{inquiry}")):
             snapshots = self._gather(board, inquiry)
-            if self._is_news(board, snapshots):
+            is_proven = is_deadlock(judge(snapshots))
+            if is_proven:
+                board.count("deadlock", inquiry - board.count("deadlock"))
+            if is_proven or (self._answered_in_stall and self._is_news(board, snapshots)):
                 self._announce(snapshots, str(inquiry))
 
     def _await_answers(self, board: Board, inquiry: int) -> None:
@@ -241,7 +257,7 @@ class Exchange:
         if board is None or self._retry_at is not None or self.heard.host_left:
             return
         board.post_status(self._local.status())
-        for name in ("stalled", "busy", "members", "listeners"):
+        for name in ("stalled", "busy", "blocked", "working", "members", "listeners"):
             board.count_me(name, False)
         if self._hosts_store:
             board.count("host_left", 1)

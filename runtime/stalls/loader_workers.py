@@ -9,7 +9,7 @@ from typing import Any
 
 from ..host import ProcessState, state_of
 from ..log import warn_once
-from .processes import forked_childs_stack
+from .processes import Process
 from .report import LoaderWorker
 from .stacks import Frames, live_frames
 
@@ -26,9 +26,9 @@ def awaited_worker(training_thread: int) -> LoaderWorker | None:
     return None
 
 
-def worker_stack(worker: LoaderWorker) -> Frames:
+def worker_stack(rank: Process, worker: LoaderWorker) -> Frames:
     """Without the frames of the process that it was forked from. Empty if it was not forked."""
-    stack = forked_childs_stack(worker.pid)
+    stack = rank.forked_childs_stack(worker.pid)
     return tuple(dropwhile(lambda frame: frame.function != "_worker_loop", stack))
 
 

@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from .stacks import Frames, read_dump
 
 # No launcher uses it, and a process that has lost its handler ignores it.
 DUMP_SIGNAL = int(getattr(signal, "SIGURG", 0))
-_DUMP_SECONDS = 0.5
+_DUMP_GLANCES = 15
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Process:
     born: str | None = None
     dump_descriptor: int | None = None
     training_thread: int = 0
+    native_thread: int = 0  # The same thread, by the system's id.
 
     def state(self) -> ProcessState | None:
         """None for a process on another machine."""
@@ -41,13 +43,42 @@ class Process:
             return None
         return state_of(self.pid) if _birth(self.pid) == self.born else "dead"
 
+    def dump_stacks(self, through: int) -> str:
+        """Have this process, a thread of it or its forked child dump its stacks; return them."""
+        dump = ""
+        with suppress(OSError):
+            os.truncate(self._dump_path, 0)
+            os.kill(through, DUMP_SIGNAL)
+            for _ in range(_DUMP_GLANCES):
+                time.sleep(0.05)
+                before, dump = dump, self._dump_path.read_text(errors="replace")
+                if dump and dump == before:
+                    break
+        return dump
+
     def dumped_stack(self) -> Frames:
         """The training thread's stack, if the process is on this machine and has dumped it."""
         with suppress(OSError):
             if self.state() == "alive":
-                dump = Path(f"/proc/{self.pid}/fd/{self.dump_descriptor}")
-                return read_dump(dump.read_text(errors="replace")).get(self.training_thread, ())
+                dump = self._dump_path.read_text(errors="replace")
+                return read_dump(dump).get(self.training_thread, ())
         return ()
+
+    def forget_dumps(self) -> None:
+        with suppress(OSError):
+            os.truncate(self._dump_path, 0)
+
+    def forked_childs_stack(self, pid: int) -> Frames:
+        """Empty unless the child inherited our handler."""
+        if state_of(pid) != "alive" or not _handles_dump_signal(pid):
+            return ()
+        stacks = read_dump(self.dump_stacks(pid))
+        self.forget_dumps()
+        return stacks.get(0, ())
+
+    @property
+    def _dump_path(self) -> Path:
+        return Path(f"/proc/{self.pid}/fd/{self.dump_descriptor}")
 
     def kill(self) -> None:
         if self.state() in ("alive", "stopped"):
@@ -55,32 +86,10 @@ class Process:
                 os.kill(self.pid, signal.SIGKILL)
 
 
-def this_process(training_thread: int) -> Process:
-    pid = os.getpid()
-    return Process(pid, _machine(), _birth(pid), _register_dumps(), training_thread)
-
-
-def forget_dumps() -> None:
-    os.ftruncate(_dump_file(os.getpid()), 0)
-
-
-def forked_childs_stack(pid: int) -> Frames:
-    """Empty unless the child inherited our handler."""
-    if state_of(pid) != "alive" or not _handles_dump_signal(pid):
-        return ()
-    descriptor = _dump_file(os.getpid())
-    forget_dumps()
-    with suppress(ProcessLookupError):
-        os.kill(pid, DUMP_SIGNAL)
-    dump, deadline = b"", time.monotonic() + _DUMP_SECONDS
-    while time.monotonic() < deadline:
-        time.sleep(0.05)
-        before, dump = dump, os.pread(descriptor, 1 << 20, 0)
-        if dump and dump == before:
-            break
-    forget_dumps()
-    stacks = read_dump(dump.decode(errors="replace"))
-    return stacks.get(0, ())
+def this_process() -> Process:
+    """Call on the training thread."""
+    pid, threads = os.getpid(), (threading.get_ident(), threading.get_native_id())
+    return Process(pid, _machine(), _birth(pid), _register_dumps(), *threads)
 
 
 def _register_dumps() -> int | None:

@@ -1,74 +1,121 @@
-"""A rank's end of its sentinel process: no thread can run while a call holds the GIL."""
+"""Speaks up, from the helper process, when a call holds a rank's GIL and so stops its watchdog.
+
+Like the watchdog it counts only time in which the rank could run, so stopping and continuing a
+job raises nothing. It imports little until it has cause, since every rank of a host runs one.
+"""
 
 from __future__ import annotations
 
+import math
 import os
-import subprocess
-import sys
+import select
+import time
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict
 
-from .processes import DUMP_SIGNAL, Process, forget_dumps
-from .timer import Reading
+if TYPE_CHECKING:
+    from .processes import Process
+    from .work import WorkWatch
 
-_SCRIPT = str(Path(__file__).with_name("sentinel_process.py"))
+_LEAST_SILENCE_SECONDS = 1.5
+_LONGEST_TICK_SECONDS = 0.4
 
 
-def can_have_sentinel(process: Process) -> bool:
-    is_python = bool(sys.executable) and not getattr(sys, "frozen", False)
-    return is_python and process.dump_descriptor is not None
+class Beat(TypedDict):
+    """What the watchdog sends at each look."""
+
+    rank: int
+    process: dict[str, Any]
+    watchdog_thread: int
+    place: str
+    limit: float
+    kill_after: float  # from the alert; infinite for never
+    work_seconds: float
+    evidence_path: str
 
 
 class Sentinel:
-    """`kill_after` is the time from its alert to its killing this process; infinite for never."""
+    def __init__(self, tell_rank: Callable[[bytes], object]) -> None:
+        self._tell_rank = tell_rank
+        self.hear(None)
 
-    def __init__(self, process: Process, rank: int, kill_after: float, evidence_path: str) -> None:
-        assert process.dump_descriptor is not None
-        settings = (process.pid, process.dump_descriptor, DUMP_SIGNAL, process.training_thread)
-        self.watchdog_thread = process.pid
-        self._least_limit = 0.0
-        # Both ends stay open here, so a write can never raise SIGPIPE.
-        beats, alerts = os.pipe(), os.pipe()
-        self._ends = [os.fdopen(end, mode, 0) for end, mode in _modes(beats) + _modes(alerts)]
-        self._beats, self._alerts = self._ends[1], self._ends[2]
-        os.set_blocking(beats[1], False)
-        os.set_blocking(alerts[0], False)
-        arguments = map(str, (*settings, rank, kill_after, evidence_path))
-        self._child = subprocess.Popen(
-            [sys.executable, "-I", "-S", _SCRIPT, *arguments],
-            stdin=beats[0],
-            stdout=alerts[1],
-            pass_fds=[process.dump_descriptor],
-        )
+    def hear(self, beat: Beat | None) -> None:
+        self._beat, self._ticked_at = beat, time.monotonic()
+        self._silence, self._alerted_after = 0.0, math.inf
+        self._work: WorkWatch | None = None
+        self._has_spared = False
 
-    def beat(self, reading: Reading) -> None:
-        phase, _, step = reading.position
-        limit = max(reading.limit, self._least_limit)
-        with suppress(ValueError):  # Closed meanwhile.
-            self._beats.write(
-                f"{limit} {self.watchdog_thread} in {phase} at step {step}\n".encode()
-            )
+    def tick(self) -> None:
+        """Call several times a second while no beat comes."""
+        beat, before, self._ticked_at = self._beat, self._ticked_at, time.monotonic()
+        if beat is None:
+            return
+        self._silence += min(self._ticked_at - before, _LONGEST_TICK_SECONDS)
+        if self._silence < _LEAST_SILENCE_SECONDS / 2:
+            return
+        from .processes import Process
+        from .work import WorkWatch
 
-    def hold(self, least_limit: float, reading: Reading) -> None:
-        """Until the next call, allow at least this long."""
-        self._least_limit = least_limit
-        self.beat(reading)
+        rank = Process(**beat["process"])
+        if rank.state() != "alive":
+            self.hear(beat)
+        elif self._alerted_after < math.inf:
+            began = time.time() - self._silence
+            self._work = self._work or WorkWatch(rank.pid, rank.native_thread, began)
+            self._work.look(())
+            self._end_if_idle(beat, rank, self._work)
+        elif self._silence > max(beat["limit"], _LEAST_SILENCE_SECONDS):
+            self._alert(beat, rank)
 
-    def take_alert(self) -> str | None:
-        """What the sentinel has said since the last call, while this process could not run."""
-        said = self._alerts.read(4096)
-        if not said:
-            return None
-        forget_dumps()
-        return str(said.decode().splitlines()[-1])
+    def _alert(self, beat: Beat, rank: Process) -> None:
+        from .work import is_in_debugger
 
-    def close(self) -> None:
-        self._child.kill()
-        with suppress(subprocess.TimeoutExpired):
-            self._child.wait(5)
-        for end in self._ends:
-            end.close()
+        # The signal goes to the watchdog's thread, so that it interrupts no call of the job's.
+        dump = rank.dump_stacks(beat["watchdog_thread"])
+        if is_in_debugger(rank.dumped_stack()):  # Some debuggers suspend every thread.
+            self.hear(beat)
+            return
+        self._alerted_after = self._silence
+        alert = f"STALL on rank {beat['rank']}: {self._silence:.1f} s in a call that holds the GIL"
+        alert += f", last heard {beat['place']}"
+        self._tell_rank(alert.encode())
+        threads = [each for each in dump.split("\n\n") if not _is_our_thread(each)]
+        threads.sort(key=lambda each: f"{rank.training_thread:x}" not in each.partition("\n")[0])
+        lines = [alert, *(f"  {line}" for each in threads for line in each.splitlines())]
+        _say("\n".join(lines))
+        _keep("\n".join(lines), beat["evidence_path"])
+
+    def _end_if_idle(self, beat: Beat, rank: Process, work: WorkWatch) -> None:
+        if self._silence - self._alerted_after < max(beat["kill_after"], _LEAST_SILENCE_SECONDS):
+            return
+        if not (seen := work.seen_within(beat["work_seconds"])):
+            _say(f"ending rank {beat['rank']} with SIGKILL, as on_stall='abort' asks")
+            rank.kill()
+            self.hear(None)
+        elif not self._has_spared:
+            self._has_spared = True
+            _say(f"no abort while rank {beat['rank']} shows work: {seen}")
 
 
-def _modes(pipe: tuple[int, int]) -> list[tuple[int, str]]:
-    return [(pipe[0], "rb"), (pipe[1], "wb")]
+def _is_our_thread(stack: str) -> bool:
+    """The frame that a thread's `run` calls is the fourth from the end."""
+    ours = os.path.dirname(os.path.dirname(__file__))
+    return "threading.py" in stack and ours in "".join(stack.splitlines()[-4:-3])
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):
+        for line in f"stepwatch: {text}\n".splitlines(keepends=True):
+            if select.select([], [2], [], 0)[1]:
+                os.write(2, line.encode(errors="replace"))
+
+
+def _keep(evidence: str, path: str) -> None:
+    from ..guard import shielded
+    from ..run_folder import RunFolder
+
+    if path:
+        with shielded(f"writing {path}"):
+            folder = RunFolder(os.path.dirname(path), run_id="")
+            folder.write_bytes(os.path.basename(path), f"{evidence}\n".encode(errors="replace"))

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from .collectives import read_collectives
+from .collectives import Collectives
 from .loader_workers import awaited_worker, worker_stack
 from .processes import Process
 from .report import TRAINING_THREAD, Activity, RankState
 from .stacks import Frames, all_stacks, users_line
 from .timer import Limits, Reading
+from .work import DEBUGGER
 
 _SILENCES = {
     "stopped": "the process is stopped",
@@ -47,26 +48,25 @@ def brief_snapshot(rank: int, host: str, process: Process, reading: Reading) -> 
     return Snapshot(state, process, since)
 
 
-def with_evidence(brief: Snapshot, thread: int, reading: Reading, limits: Limits) -> Snapshot:
+def with_evidence(brief: Snapshot, reading: Reading, limits: Limits, seen: Collectives) -> Snapshot:
     """Add this process's stacks, collective and loader worker, and what they mean."""
+    assert brief.process is not None
+    thread = brief.process.training_thread
     stacks = all_stacks(thread)
-    collectives = read_collectives(stacks[TRAINING_THREAD])
     line = users_line(stacks[TRAINING_THREAD])
     worker = awaited_worker(thread)
-    if worker and (workers_stack := worker_stack(worker)):
+    if worker and (workers_stack := worker_stack(brief.process, worker)):
         stacks[f"loader worker {worker.index}"] = workers_stack
         line = users_line(workers_stack) or line
     activity: Activity = "stuck"
-    if reading.seconds < limits.notice_seconds:
+    if reading.seconds < limits.notice_seconds or brief.state.note == DEBUGGER:
         activity = "moving"
-    elif collectives.waiting and not worker:
+    elif seen.waiting and not worker:
         activity = "waiting"
     elif limits.shortest < reading.limit and reading.seconds < reading.limit:
         activity = "busy"
-    state = replace(
-        brief.state, activity=activity, line=line, collective=collectives.last, worker=worker
-    )
-    return replace(brief, state=state, stacks=stacks, wait_is_certain=collectives.certain)
+    state = replace(brief.state, activity=activity, line=line, collective=seen.last, worker=worker)
+    return replace(brief, state=state, stacks=stacks, wait_is_certain=seen.certain)
 
 
 def without_answer(rank: int, last_heard: Snapshot | None) -> Snapshot:

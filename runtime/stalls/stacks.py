@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import os
 import re
@@ -13,6 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 from types import FrameType
 
+from ...analysis.secrets import without_literals
 from .report import TRAINING_THREAD, Frame
 
 Frames = tuple[Frame, ...]
@@ -57,8 +59,16 @@ def all_stacks(training_thread: int) -> dict[str, Frames]:
 
 
 def with_source(frame: Frame) -> Frame:
-    code = linecache.getline(frame.file, frame.line).strip()
-    return Frame(frame.file, frame.line, frame.function, code)
+    """With its line of code, in which no string can give away a token."""
+    code = "".join(
+        _masked_lines("".join(linecache.getlines(frame.file)))[frame.line - 1 : frame.line]
+    )
+    return Frame(frame.file, frame.line, frame.function, code.strip())
+
+
+@functools.lru_cache(maxsize=32)
+def _masked_lines(source: str) -> list[str]:
+    return without_literals(source).split("\n")
 
 
 def read_dump(text: str) -> dict[int, Frames]:

@@ -2,25 +2,37 @@
 
 from __future__ import annotations
 
+import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..phases import PROFILER
+from ..phases import PROFILER, is_regular
 from ..recorder import Position, Recorder
+from ..timeline import Section
 
 _LONGEST_IDLE_GAP = 0.5
 
 
 @dataclass(frozen=True)
 class Limits:
-    stall_seconds: float
-    stall_factor: float
-    grace_seconds: float
+    stall_seconds: float = 30.0
+    stall_factor: float = 20.0
+    grace_seconds: float = 600.0
+    abort_seconds: float = 300.0
 
-    def for_usual(self, usual: float | None) -> float:
-        if usual is None:
-            return self.grace_seconds
-        return max(self.stall_seconds, self.stall_factor * usual)
+    def of_phase(
+        self, phase: str, usual: float | None, sections: Sequence[Section] = ()
+    ) -> tuple[float, float]:
+        """The seconds after which a stay in this phase is slow, and after which it is a stall."""
+        if own := [section.seconds for section in sections if section.seconds]:
+            return math.inf, own[-1]
+        if usual is None or phase == PROFILER:  # Its start and its export have nothing in common.
+            return math.inf, self.grace_seconds
+        unusual = max(self.stall_seconds, self.stall_factor * usual)
+        if is_regular(phase):
+            return math.inf, unusual
+        return unusual, max(unusual, self.grace_seconds)
 
     @property
     def shortest(self) -> float:
@@ -32,6 +44,11 @@ class Limits:
         return self.shortest / 4
 
     @property
+    def look_seconds(self) -> float:
+        """From then on, the watchdog looks at what a rank does in its phase."""
+        return min(self.notice_seconds, 1.0)
+
+    @property
     def tick_seconds(self) -> float:
         return min(max(self.shortest / 10, 0.01), 0.3)
 
@@ -40,6 +57,11 @@ class Limits:
         """Ranks must hear of one another's excuses well before the limit."""
         return min(max(self.shortest / 6, 0.02), 0.5)
 
+    @property
+    def work_seconds(self) -> float:
+        """For this long after its last sign of work, a rank is not aborted."""
+        return max(self.abort_seconds, self.shortest)
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -47,6 +69,7 @@ class Reading:
     seconds: float
     usual: float | None
     limit: float
+    slow_after: float = math.inf
 
 
 class PhaseTimer:
@@ -57,11 +80,16 @@ class PhaseTimer:
         self._limits = limits
         self._position: Position | None = None
         self._seconds = 0.0
+        self._statuses: list[str] = []
         self._read_at = recorder.clock()
         self._cpu_seconds = time.process_time()
 
     def read(self) -> Reading:
-        position = self._recorder.position()
+        sections = self._recorder.sections()
+        statuses = [section.status() for section in sections if section.status]
+        if statuses and statuses != self._statuses:
+            self._recorder.note_sign_of_life()
+        self._statuses, position = statuses, self._recorder.position()
         now, cpu_seconds = self._recorder.clock(), time.process_time()
         # A long gap is a stopped job, unless the CPU time shows a call that held the GIL.
         believable = max(_LONGEST_IDLE_GAP, cpu_seconds - self._cpu_seconds)
@@ -72,7 +100,9 @@ class PhaseTimer:
             self._seconds = min(now - position.since, gap)
         self._position, self._read_at, self._cpu_seconds = position, now, cpu_seconds
         usual = self._recorder.usual_seconds(position.phase)
-        limit = self._limits.for_usual(usual)
-        if position.phase == PROFILER:  # Its start and its export have nothing in common.
-            limit = max(limit, self._limits.grace_seconds)
-        return Reading(position, self._seconds, usual, limit)
+        slow_after, limit = self._limits.of_phase(position.phase, usual, sections)
+        return Reading(position, self._seconds, usual, limit, slow_after)
+
+    def hold_at(self, seconds: float) -> None:
+        """Let the present stay count as no longer than this."""
+        self._seconds = min(self._seconds, seconds)

@@ -33,6 +33,16 @@ def judge(snapshots: Sequence[Snapshot]) -> Verdict:
     return Verdict(cause, tuple(culprits), tuple(ranks))
 
 
+def is_deadlock(verdict: Verdict) -> bool:
+    """Whether every rank waits for another. A matched call may just be a long transfer."""
+    if any(rank.activity != "waiting" for rank in verdict.ranks):
+        return False
+    operations = {rank.collective.operation for rank in verdict.ranks if rank.collective}
+    if {"send", "recv"} <= operations or UNNAMED in operations:
+        return False
+    return verdict.cause in ("mismatch", "left") or operations in ({"send"}, {"recv"})
+
+
 def by_collective(ranks: Sequence[RankState]) -> list[list[RankState]]:
     """The waiting ranks, gathered by what they wait in, the largest party first."""
     parties: dict[object, list[RankState]] = defaultdict(list)

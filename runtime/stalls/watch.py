@@ -8,11 +8,14 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Literal
 
 from ..background import Ticker
-from ..guard import shielded
+from ..guard import guarded, shielded
+from ..helper import Helper
 from ..log import warn
+from ..phases import PROFILER
 from ..progress import Alert
 from ..recorder import Recorder
 from ..run import Run
@@ -24,7 +27,7 @@ from .exchange import STORE_SECONDS, Exchange
 from .local_rank import ThisRank
 from .processes import Process
 from .report import StallReport
-from .sentinel import Sentinel, can_have_sentinel
+from .sentinel import Beat
 from .snapshot import Snapshot, without_answer
 from .store_host import first_rank_hosts_store, snapshots_without_store
 from .timer import Limits, Reading
@@ -57,19 +60,25 @@ class StallWatch:
         stall_seconds: float = 30.0,
         stall_factor: float = 20.0,
         grace_seconds: float = 600.0,
+        abort_seconds: float | None = None,
         on_stall: OnStall | None = "log",
         on_alert: Callable[[Alert], object] = lambda alert: None,
         still_running: Callable[[], bool] | None = None,
     ) -> None:
         self._run, self._recorder = run, recorder
         self._on_stall, self._on_alert, self._still_running = on_stall, on_alert, still_running
-        self._limits = Limits(stall_seconds, stall_factor, grace_seconds)
+        abort_seconds = 10 * stall_seconds if abort_seconds is None else abort_seconds
+        self._limits = Limits(stall_seconds, stall_factor, grace_seconds, abort_seconds)
         self._rank = ThisRank(run, recorder, self._limits)
         self._alarm = Alarm(run, on_alert)
         self._announcer = Announcer(run, on_alert, self._act_on)
         self._ticker = Ticker("watchdog", _WARY_TICK_SECONDS, self.check)
         self._exchange: Exchange | None = None
-        self._sentinel: Sentinel | None = None
+        self._sentinel: Helper | None = None
+        self._watchdog_thread = os.getpid()
+        self._judged: list[Snapshot] | None = None
+        self._judged_at = 0.0
+        self._has_spared = False
         self._hosted = self._aborting = self._closed = self._judged_alone = False
         self._verdicts_alone = 0
         self._deaf: list[Process] | None = None
@@ -88,10 +97,11 @@ class StallWatch:
                 hosts_store=self._hosted and run.rank == 0,
             )
             self._exchange.start()
-        if can_have_sentinel(self._rank.process):
+        if self._rank.process.dump_descriptor is not None:
             with shielded("starting the process that watches the GIL"):
-                self._sentinel = self._new_sentinel()
-                self._sentinel.beat(self._rank.reading)
+                self._sentinel = Helper.share()
+                self._beat(self._rank.reading.limit)
+        self._recorder.before_pause = self._before_pause
         run.signals.on_busy.append(self._on_busy)
         atexit.register(self.close, "failed")
         self._ticker.start()
@@ -120,7 +130,8 @@ class StallWatch:
         self._ticker.stop()
         if self._sentinel:
             self._adopt_sentinels_alert(self._rank.reading)
-            self._sentinel.close()
+            self._sentinel.tell("beat")
+            self._sentinel.release()
         if state != "failed" or self._alarm.raised_at != self._recorder.position():
             self._alarm.clear(self._rank.reading.seconds)
         if self._exchange:
@@ -140,12 +151,22 @@ class StallWatch:
             return
         self._feed_sentinel(before, reading)
         if moved:
-            self._judged_alone = False
+            self._judged_alone, self._judged, self._has_spared = False, None, False
             self._alarm.clear(before.seconds)
         if self._is_in_anothers_stall(reading.position.since):
             self._rank.void_excuses()
+        if (
+            exchange
+            and exchange.is_deadlocked
+            and exchange.answered_since == reading.position.since
+        ):
+            self._rank.void_excuses(deadlocked=True)
         if self._rank.is_overdue():
             self._while_overdue(reading)
+        elif reading.seconds > reading.slow_after and not self._rank.is_waiting():
+            self._alarm.note_slow(reading, self._rank.line(), self._rank.work_seen())
+        if self._judged and heard.stalled + self._rank.is_overdue():
+            self._abort_if_due(self._judged, heard)
         if heard.abort or self._deaf is not None:
             self._abort((exchange.deaf if exchange else None) or self._deaf or [])
 
@@ -155,7 +176,8 @@ class StallWatch:
 
     def _while_overdue(self, reading: Reading) -> None:
         exchange, is_new = self._exchange, self._alarm.raised_at is None
-        self._alarm.sound(reading, self._rank.is_waiting)
+        rank = self._rank
+        self._alarm.sound(reading, rank.is_waiting, rank.work_seen(), rank.times_out_in())
         if exchange and is_new:
             exchange.hurry()
         overdue_for = reading.seconds - self._alarm.raised_after
@@ -165,7 +187,15 @@ class StallWatch:
             self._judged_alone = True
             self._judge_alone(reading)
         patience = _ABORT_WITHOUT_STORE_SECONDS if exchange and cut_off else _ABORT_UNBIDDEN_SECONDS
-        if self._on_stall == "abort" and overdue_for > patience:
+        if self._on_stall != "abort" or overdue_for < self._limits.abort_seconds:
+            return
+        if (work := rank.work_seen()) and not self._has_spared:
+            self._has_spared = True
+            warn(f"no abort while rank {self._run.rank} shows work: {work}")
+        is_spared = work or (
+            exchange and not cut_off and exchange.heard.working + exchange.heard.busy
+        )
+        if overdue_for > self._limits.abort_seconds + patience and not is_spared:
             host = self._store_host() if cut_off else None
             self._abort([host.process] if host and host.process else [])
 
@@ -193,7 +223,13 @@ class StallWatch:
         if callable(self._on_stall):
             with shielded("on_stall"):
                 self._on_stall(report)
-        elif self._on_stall == "abort" and self.is_stalling():
+        elif self._on_stall == "abort":
+            self._judged, self._judged_at = snapshots, self._recorder.clock()
+
+    def _abort_if_due(self, snapshots: list[Snapshot], heard: Counters) -> None:
+        is_due = self._recorder.clock() - self._judged_at >= self._limits.abort_seconds
+        if is_due and not heard.working and not self._rank.work_seen():
+            self._judged = None
             activities = [each.state.activity for each in snapshots]
             gone = (each for each in snapshots if each.state.activity in ("silent", "left"))
             deaf = [each.process for each in gone if each.process]
@@ -217,41 +253,50 @@ class StallWatch:
             run.events.close(2.0)
 
         if self._sentinel:
-            self._sentinel.close()
+            self._sentinel.tell("beat")
         exchange = self._exchange
         end_job(run.rank, last_words, exchange if exchange and exchange.heard.abort else None, deaf)
 
-    def _new_sentinel(self) -> Sentinel:
-        run = self._run
+    def _beat(self, limit: float) -> None:
+        run, (phase, _, step) = self._run, self._recorder.position()
         # In a job of several ranks, the others give their verdict first and end this one.
-        patience = _ABORT_UNBIDDEN_SECONDS if run.world_size > 1 else 0.0
+        patience = self._limits.abort_seconds + _ABORT_UNBIDDEN_SECONDS * (run.world_size > 1)
         name = f"stalls/{run.id}-rank{run.rank}-gil.txt"
-        return Sentinel(
-            self._rank.process,
-            run.rank,
+        beat = Beat(
+            rank=run.rank,
+            process=asdict(self._rank.process),
+            watchdog_thread=self._watchdog_thread,
+            place=f"in {phase} at step {step}",
+            limit=limit,
             kill_after=patience if self._on_stall == "abort" else math.inf,
+            work_seconds=self._limits.work_seconds,
             evidence_path=run.folder.path(name) if run.folder.is_local else "",
         )
+        if self._sentinel:
+            self._sentinel.tell("beat", **beat)
 
     def _feed_sentinel(self, before: Reading, reading: Reading) -> None:
         # The sentinel goes by the last limit that it heard, so it must not be left with a long one.
-        wary = reading.limit > self._limits.shortest and reading.usual is None
+        wary = reading.limit > self._limits.shortest and reading.seconds < 1.0
         tick = self._limits.tick_seconds
         self._ticker.seconds = min(tick, _WARY_TICK_SECONDS) if wary else tick
-        if self._sentinel:
-            self._sentinel.watchdog_thread = threading.get_native_id()
-            self._sentinel.beat(reading)
-            self._adopt_sentinels_alert(before)
+        self._watchdog_thread = threading.get_native_id()
+        self._beat(reading.limit)
+        self._adopt_sentinels_alert(before)
 
     def _adopt_sentinels_alert(self, before: Reading) -> None:
-        if self._sentinel and (alert := self._sentinel.take_alert()):
+        if self._sentinel and (alert := self._sentinel.heard()):
+            self._rank.process.forget_dumps()
             seconds = self._recorder.clock() - before.position.since
             self._alarm.note_said_for_us(before.position, seconds, alert)
 
-    def _on_busy(self, reason: str | None) -> None:
-        """Our own work can hold the GIL, so the sentinel and the other ranks hear of it first."""
-        self._recorder.interrupt(reason)
-        if self._sentinel:
-            self._sentinel.hold(self._limits.grace_seconds if reason else 0.0, self._rank.reading)
+    @guarded
+    def _before_pause(self) -> None:
+        """Such a phase can hold the GIL, so the sentinel and the other ranks hear of it first."""
+        phase, sections = self._recorder.phase_now, self._recorder.sections()
+        self._beat(self._limits.of_phase(phase, None, sections)[1])
         if self._exchange:
-            self._exchange.hurry(_TELL_BUSY_SECONDS if reason else 0.0)
+            self._exchange.hurry(_TELL_BUSY_SECONDS if phase == PROFILER else 0.0)
+
+    def _on_busy(self, reason: str | None) -> None:
+        self._recorder.interrupt(reason)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ...analysis.words import duration, rank_list
-from .report import Activity, Cause, RankState
+from .report import Activity, Cause, Frame, RankState
 from .timer import Reading
 from .verdict import Verdict, by_collective
 
@@ -30,10 +30,26 @@ _BYSTANDERS: tuple[tuple[Activity, str, str], ...] = (
 )
 
 
-def stall_line(rank: int, reading: Reading) -> str:
+def stall_line(rank: int, reading: Reading, work: str | None, times_out_in: float | None) -> str:
     phase, _, step = reading.position
-    usual = "no usual time yet" if reading.usual is None else f"usual {duration(reading.usual)}"
-    return f"STALL on rank {rank}: {duration(reading.seconds)} in {phase} at step {step} ({usual})"
+    line = f"STALL on rank {rank}: {duration(reading.seconds)} in {phase} at step {step}"
+    line += f" ({_usual(reading)})" + (f"; {work}" if work else "")
+    if times_out_in is not None and times_out_in > 0:
+        line += f"; its collective times out in {duration(times_out_in)}"
+    return line
+
+
+def slow_line(rank: int, reading: Reading, line: Frame | None, work: str | None) -> str:
+    text = f"SLOW: rank {rank}, {duration(reading.seconds)} in {reading.position.phase}"
+    return (
+        f"{text} ({_usual(reading)})"
+        + (f": {line}" if line else "")
+        + (f"; {work}" if work else "")
+    )
+
+
+def _usual(reading: Reading) -> str:
+    return "no usual time yet" if reading.usual is None else f"usual {duration(reading.usual)}"
 
 
 def recovered_line(rank: int, world_size: int, seconds: float) -> str:
@@ -76,6 +92,8 @@ def whereabouts(rank: RankState) -> str:
         place += f": {rank.line}"
     if worker := rank.worker:
         place += f", in loader worker {worker.index}, pid {worker.pid}, which is {worker.state}"
+    if rank.note and rank.activity not in ("silent", "left"):
+        place += f", though {rank.note}"
     return place
 
 

@@ -1,6 +1,7 @@
 import copy
 import io
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -98,6 +99,38 @@ def test_a_model_that_copies_itself_gets_hooks_that_do_nothing():
     assert recorder.position().phase == "data"
     torch.save(twin._forward_hooks, saved)
     assert b"stepwatch." not in saved.getvalue()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the next test captures for real")
+def test_a_hooked_model_has_no_hooks_for_graph_capture_to_refuse():
+    model = torch.nn.Linear(4, 1)
+    unhook = watch_model(Recorder(), model, mark_phases=True)
+    with pytest.raises((RuntimeError, AssertionError)) as error:
+        torch.cuda.make_graphed_callables(model, (torch.ones(4),))
+    unhook()
+    assert "hooks" not in str(error.value)
+
+
+@pytest.mark.gpu
+def test_a_hooked_model_can_be_graphed():
+    model, rows = torch.nn.Linear(4, 1).cuda(), torch.ones(4).cuda()
+    recorder, expected = Recorder(), model(rows).detach()
+    recorder.use_device(rows.device)
+    unhook = watch_model(recorder, model, mark_phases=True)
+    recorder.enter("data")
+    assert torch.equal(torch.cuda.make_graphed_callables(model, (rows,))(rows), expected)
+    unhook()
+
+
+def test_a_replica_on_another_thread_computes_with_its_own_weights():
+    model = torch.nn.Linear(4, 1, bias=False)
+    unhooks = [watch_model(Recorder(), model, mark_phases=True) for _ in range(2)]
+    replica = model._replicate_for_data_parallel()
+    replica.weight, replica.bias = torch.ones(1, 4), None
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(replica, torch.ones(4)).result().item() == 4
+    for unhook in unhooks:
+        unhook()
 
 
 def test_a_hooked_model_compiles_to_one_graph():

@@ -2,6 +2,7 @@ import copy
 import json
 import pickle
 import random
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -199,3 +200,19 @@ def test_the_run_folder_is_kept_out_of_what_is_pushed_to_the_hub():
     trainer.args.push_to_hub = True  # Set late, and nothing is saved: no call to the hub is made.
     trainer.evaluate()
     assert (Path("stepwatch").exists(), Path("out/stepwatch").exists()) == (True, False)
+
+
+def test_the_replay_of_a_stream_is_a_phase_with_its_progress_and_no_stall(log):
+    need_pinned_torch("is refused by transformers for a resume")
+
+    class Slow(Stream):
+        def __iter__(self):
+            return (time.sleep(0.1) or row for row in super().__iter__())
+
+    tiny_trainer([], Stream(50), max_steps=30, save_strategy="steps", save_steps=30).train()
+    monitor = adapter.TimeMonitor(grace_seconds=2, log_seconds=0.3)
+    tiny_trainer([monitor], Slow(50), max_steps=32).train("out/checkpoint-30")
+
+    replay = log.having("resume replay: skipping 30 batches, ")
+    assert len(set(replay)) > 3 and all("93.7%" in line for line in replay)
+    assert not log.having("STALL") and monitor.average_step < 1

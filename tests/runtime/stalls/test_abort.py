@@ -14,7 +14,7 @@ import ctypes, time
 from stepwatch.integrations.loop import TimeMonitor, track
 
 sinks = [lambda progress: print("sent", progress.state, flush=True)]
-limits = {{"stall_seconds": 1, "stall_factor": 0}}
+limits = {{"stall_seconds": 1, "stall_factor": 0, "abort_seconds": 0}}
 with track(TimeMonitor(on_stall="abort", sinks=sinks, output_dir="run", **limits)) as run:
     for step in run.train(range(10)):
         if step == 5:

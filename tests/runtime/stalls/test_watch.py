@@ -11,6 +11,7 @@ from stepwatch import StallReport
 from stepwatch.runtime.recorder import Recorder
 from stepwatch.runtime.run import open_run
 from stepwatch.runtime.stalls.watch import StallWatch
+from stepwatch.runtime.timeline import Section
 from tests.support.clock import FakeClock
 from tests.support.waiting import wait_until
 
@@ -79,6 +80,42 @@ def test_each_phase_has_its_own_usual_time(make_rank):
     assert [alert.phase for alert in rank.alerts[:1]] == ["data"]
 
 
+@pytest.mark.parametrize(
+    "phase", ["checkpoint", "epoch end", "data (epoch start)", "validation (start of loader 1)"]
+)
+def test_a_rare_phase_is_slow_past_its_usual_limit_and_a_stall_at_grace(make_rank, log, phase):
+    rank = make_rank(grace_seconds=100)
+    rank.stay(phase, 0.25)
+    rank.train(1)
+    rank.stay(phase, 100)
+    assert rank.kinds == []
+    lengths = [re.search(r"rank 0, (.*?) in ", line)[1] for line in log.having("SLOW")]
+    assert lengths == ["30 s", "1m00s"]
+    assert f"in {phase} (usual 250 ms): test_watch.py:" in log.text
+    rank.wait(0.25)
+    assert rank.kinds == ["stall"]
+
+
+def test_a_section_has_its_name_and_limit_whatever_is_marked_inside(make_rank, log):
+    rank = make_rank(grace_seconds=10)
+    rank.train(3)
+    rank.recorder.begin_section(Section("upload", seconds=50))
+    rank.stay("validation", 50)
+    assert log.lines == []
+    rank.wait(0.25)
+    assert log.having("STALL on rank 0: 50 s in upload at step 3")
+
+
+def test_a_section_that_reports_progress_stalls_only_once_that_stops(make_rank):
+    rank, done = make_rank(grace_seconds=10), [0]
+    rank.recorder.begin_section(Section("resume replay", status=lambda: str(done)))
+    for done[0] in range(5):
+        rank.wait(8)
+    assert rank.kinds == []
+    rank.wait(3)
+    assert rank.kinds == ["stall"]
+
+
 def test_the_first_step_has_grace(make_rank, log):
     rank = make_rank(grace_seconds=100)
     rank.stay("forward", 100)
@@ -139,8 +176,8 @@ def test_a_callable_gets_the_report_that_is_in_the_run_folder(make_rank, log):
     assert (report.cause, report.culprits, report.train_step) == ("hang", (0,), 4)
     (stored,) = Path("run/stalls").glob("*.json")
     assert StallReport.from_dict(json.loads(stored.read_text())) == report
-    (verdict,) = log.having("STALL culprit: rank 0, in data at step 4: test_watch.py:")
-    assert "self.watch.check()" in verdict
+    assert len(log.having("STALL culprit: rank 0, in data at step 4: test_watch.py:")) == 1
+    assert "self.watch.check()" in log.text
     assert "self.watch.check()" in stored.with_suffix(".txt").read_text()
 
 
