@@ -101,6 +101,8 @@ class RankSummary(msgspec.Struct, kw_only=True):
     compute_source: Literal["kernels", "operators"] | None = None  # None: not measured.
     memory: Intervals = msgspec.field(default_factory=no_intervals)  # Device copies and fills.
     phases: dict[str, Intervals] = {}  # Host time in data, forward, backward and optimizer.
+    # Validation, checkpoints and sections inside the steps, which our profiler did not record.
+    left_out: Intervals = msgspec.field(default_factory=no_intervals)
     spans: list[Span] = []  # By start.
     metadata: dict[str, Any] = {}  # What our own profiler stored, without its collectives.
     warnings: list[str] = []  # Repairs and losses. They do not name the file.

@@ -10,6 +10,7 @@ import numpy as np
 from .arrays import split_by, sum_by
 from .blame import Blame, assign_blame, wait_matrix
 from .doing import doing_instead
+from .left_out import without_left_out
 from .links import Messages, communication_matrix
 from .matching.match import Matching, match
 from .notes import window_notes
@@ -26,6 +27,7 @@ from .windows import run_id
 
 def analyze_window(summaries: Sequence[RankSummary]) -> Window:
     """`summaries` is one item of `split_windows`."""
+    summaries = without_left_out(summaries)
     matching = match(summaries)
     calls, split = matching.calls, Split(matching)
     times = {r: RankTime(each, matching.shifts[r], split) for r, each in calls.summaries.items()}

@@ -8,7 +8,7 @@ from ..intervals import Floats, join, subtract, union
 from ..summary import Intervals, Step, no_intervals
 from .events import Events
 from .kernels import ToMicroseconds
-from .names import PHASES, STEP_NAME, Role
+from .names import LEFT_OUT, PHASES, STEP_NAME, Role
 
 _ON_CALLING_THREAD = ("gloo:send", "gloo:recv")
 
@@ -47,16 +47,18 @@ def after_closure(events: Events, starts: Floats, ends: Floats) -> Floats:
     return np.where(last_backward > starts, np.maximum(last_backward, last_wait), starts)
 
 
-def read_steps(events: Events, micros: ToMicroseconds) -> tuple[list[Step], float]:
-    """The steps, and the start of what our profiler recorded after the last of them."""
+def read_steps(events: Events, micros: ToMicroseconds) -> tuple[list[Step], Intervals, float]:
+    """The steps, what our profiler left out, and the start of what it recorded after them."""
     rows = events.rows(Role.STEP)
     steps: dict[int, Step] = {}
-    leftover = float("inf")
+    gaps, leftover = [], float("inf")
     times = (micros(rows[column]).tolist() for column in ("start", "end"))
     for mark, start, end in zip(rows["mark"].tolist(), *times, strict=True):
         if match := STEP_NAME.match(events.marks[mark].name):
             step = steps.setdefault(int(match[1]), Step(int(match[1]), start, end))
             step.end = max(step.end, end)
+        elif events.marks[mark].name == LEFT_OUT:
+            gaps.append((start, end))
         else:
-            leftover = start
-    return list(steps.values()), leftover
+            leftover = min(leftover, start)
+    return list(steps.values()), join(np.array(gaps).reshape(-1, 2)), leftover

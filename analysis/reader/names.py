@@ -9,6 +9,7 @@ from functools import lru_cache
 from .skim import Verdict
 
 AFTER_LAST_STEP = "stepwatch: after the last step"
+LEFT_OUT = "stepwatch: left out"
 STEP_NAME = re.compile(r"ProfilerStep#(\d{1,18})\Z", re.ASCII)
 
 
@@ -134,7 +135,7 @@ def _landmark_role(name: str) -> Role:
         return Role.PARAMETERS
     if name.startswith(("c10d::", "symm_mem::")):
         return Role.IGNORED if operation_in(name) == "unknown" else Role.CALL
-    if STEP_NAME.match(name) or name == AFTER_LAST_STEP:
+    if STEP_NAME.match(name) or name in (AFTER_LAST_STEP, LEFT_OUT):
         return Role.STEP
     phases = (role for role, pattern in _PHASE_PATTERNS.items() if pattern.search(name))
     return next(phases, Role.ANNOTATION)

@@ -76,10 +76,17 @@ def _summarize(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
     def micros(times: Floats) -> Floats:
         return (times - origin) / 1000
 
-    steps, leftover = read_steps(events, micros)
+    steps, left_out, leftover = read_steps(events, micros)
     collectives = kernel_collectives(events, job, micros) + gloo_collectives(events, job, micros)
     unrecognised = _unrecognised(events, job, collectives)
     collectives = _in_issue_order(collectives, steps, leftover)
+    compute = micros(compute)
+    if job.metadata and steps and source != "kernels":
+        # Our profiler stays alive after its last step, for calls that are still open. One that
+        # the job left open for steps on end says nothing about the time that it needed.
+        late = steps[-1].end + max(step.end - step.start for step in steps)
+        collectives = [each for each in collectives if each.end <= late]
+        compute = compute[compute[:, 0] < leftover]
     return RankSummary(
         path=path,
         rank=job.rank,
@@ -94,10 +101,11 @@ def _summarize(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
         steps=steps,
         collectives=collectives,
         unrecognised=unrecognised,
-        compute=micros(compute),
+        compute=compute,
         compute_source=source,
         memory=micros(memory),
         phases={name: micros(intervals) for name, intervals in phases.items()},
+        left_out=left_out,
         spans=[
             Span(span.kind, span.name, (span.start - origin) / 1000, (span.end - origin) / 1000)
             for span in spans
