@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 
 from ..runtime.background import Ticker
@@ -43,6 +44,8 @@ class ProfilerRun:
         still_running: Callable[[], bool] | None,
     ) -> None:
         self._run = run
+        self.undo = ExitStack()
+        """Closed as the run ends."""
         self._finish_seconds = settings.finish_seconds
         self._still_running = still_running or (lambda: True)
         self._ending = threading.Lock()
@@ -57,15 +60,17 @@ class ProfilerRun:
         self.agenda = Agenda(replace(settings.schedule, origin=step))
         self._courier = make_courier(run, f"{name}/summaries")
         self._writer = TraceWriter(run, settings, on_trace_ready, self._courier)
-        self.windows = Windows(run, self.agenda, settings.torch_options, self._writer)
+        self.windows = Windows(run, self.agenda, settings, self._writer)
         self._listener = Listener(
             run, f"{name}/windows", self.agenda, inbox, settings.cooldown_seconds
         )
-        self._last_resort = LastResort(self.windows.stop, lambda: self.end(failed=True))
+        self._last_resort = LastResort(self.windows.stop, self._at_exit)
         self._ticker = Ticker(
             "triggers", self._listener.poll_seconds, self._tick, finish=self._listener.close
         )
         self.agenda.await_decision = self._await_decision
+        run.signals.on_section.append(self.windows.leave_out)
+        self.undo.callback(run.signals.on_section.remove, self.windows.leave_out)
         if settings.on_slowdown:
             run.signals.on_slowdown.append(self._listener.on_slowdown)
         if inbox and run.folder.is_local:  # A trigger works from the first step on.
@@ -80,6 +85,18 @@ class ProfilerRun:
             return
         with self._ending:
             self._finish(failed)
+
+    def mark_step(self, done: int) -> None:
+        self.agenda.step = done
+        windows = self.windows
+        if windows.aftermath.is_watching:
+            windows.aftermath.mark(done, self._run.signals.profiling)
+        if done >= self.agenda.due:
+            windows.advance(done)
+
+    def _at_exit(self) -> None:
+        self.end(failed=True)
+        self.windows.give_up()  # It is still open if a daemon thread trains.
 
     def _await_decision(self, offer: Offer) -> None:
         """Rare: training has reached proposed steps before this rank has heard the result."""
@@ -103,6 +120,7 @@ class ProfilerRun:
         if self._ended:
             return
         self._ended = True
+        self.undo.close()
         seconds = self._finish_seconds
         seconds = min(seconds, _FAILED_FINISH_SECONDS if failed else threading.TIMEOUT_MAX)
         deadline = time.monotonic() + seconds

@@ -30,6 +30,7 @@ class ScheduledProfiler(Portable):
             operator, and "full" adds memory and Python stacks.
         record_shapes, profile_memory, with_stack, with_flops, with_modules: Each overrides the
             level, with torch.profiler's meaning.
+        max_events: A window ends early once it holds this many operators and annotations.
         export_type: The forms of DistProfiler's analysis: "text", "db" or a list of both.
         worker_name: Begins each trace's file name. By default the host and the process id.
         metadata: Stored in every trace. Anything that JSON can hold.
@@ -63,6 +64,7 @@ class ScheduledProfiler(Portable):
         with_stack: bool | None = None,
         with_flops: bool | None = None,
         with_modules: bool | None = None,
+        max_events: int = 200_000,
         export_type: str | Sequence[str] = ("text",),
         worker_name: str | None = None,
         metadata: Mapping[str, Any] | None = None,
@@ -114,6 +116,7 @@ class ScheduledProfiler(Portable):
             metadata=settings.plain_metadata(metadata),
             on_slowdown=arguments.flag("on_slowdown", on_slowdown),
             cooldown_seconds=arguments.number("cooldown_seconds", cooldown_seconds),
+            max_events=arguments.whole_number("max_events", max_events, 1),
             keep_last=keep_last,
             keep_traces=arguments.flag("keep_traces", keep_traces) or not self._analyses,
             gather_seconds=arguments.number("gather_seconds", gather_seconds, above=True),
@@ -156,13 +159,24 @@ class ScheduledProfiler(Portable):
         """For adapters: `done` batches are finished, counted from the run's very start."""
         profiling = self._profiling
         if profiling is not None:
-            agenda = profiling.agenda
-            agenda.step = done
-            if done >= agenda.due:
-                try:
-                    profiling.windows.advance(done)
-                except Exception as error:  # noqa: BLE001  (too hot for @guarded)
-                    report_fault("profiling", error)
+            try:
+                profiling.mark_step(done)
+            except Exception as error:  # noqa: BLE001  (too hot for @guarded)
+                report_fault("profiling", error)
+
+    @guarded
+    def leave_out(self, begins: bool) -> None:
+        """For adapters: work that is no training begins or ends. The next step ends it too."""
+        if self._profiling is not None:
+            self._profiling.windows.leave_out(begins)
+
+    def call_left_out(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """For adapters: call `work`, which is no training."""
+        self.leave_out(True)
+        try:
+            return work(*args, **kwargs)
+        finally:
+            self.leave_out(False)
 
     @guarded
     def stop_recording(self) -> None:

@@ -8,6 +8,7 @@ import keras
 
 from ...callbacks import dist_profiler, scheduled_profiler
 from ...runtime.guard import guarded
+from .._intercept import intercept
 from ._plan import Passes, first_step, liveness_of, passes_of
 
 
@@ -36,7 +37,11 @@ class ScheduledProfiler(scheduled_profiler.ScheduledProfiler, keras.callbacks.Ca
                 else "torch.profiler cannot see that backend",
                 still_running=liveness_of("fit"),
             )
+            if self._profiling:
+                for name in ("save", "save_weights"):
+                    intercept(self._profiling.undo, self._model, name, self.call_left_out)
         self._pass = epoch - self._first_epoch
+        self.leave_out(False)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._batch = batch
@@ -44,10 +49,15 @@ class ScheduledProfiler(scheduled_profiler.ScheduledProfiler, keras.callbacks.Ca
 
     def on_test_begin(self, logs: Any = None) -> None:
         self.mark_step(self._done())
+        self.leave_out(True)
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self.leave_out(False)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._before_epoch, self._batch = self._done(), None
         self.mark_step(self._before_epoch)
+        self.leave_out(True)
 
     def on_train_end(self, logs: Any = None) -> None:
         self.end_run()

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...callbacks import dist_profiler, scheduled_profiler
 from ...runtime.guard import guarded
+from .._intercept import intercept
 from ._base import LightningCallback, run_place
 
 
@@ -23,6 +24,16 @@ class ScheduledProfiler(scheduled_profiler.ScheduledProfiler, LightningCallback)
             unavailable=_why_unavailable(trainer),
             **run_place(trainer),
         )
+        if self._profiling:
+            undo = self._profiling.undo
+            intercept(undo, trainer.fit_loop.epoch_loop.val_loop, "run", self.call_left_out)
+            intercept(undo, trainer, "save_checkpoint", self.call_left_out)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self.leave_out(False)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self.leave_out(True)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int

@@ -137,9 +137,11 @@ class TrackedRun:
     def checkpoint(self) -> Iterator[None]:
         """Time a write apart from the steps, so that a long one is no stall."""
         self._monitor.begin_checkpoint()
+        self._leave_out(True)
         try:
             yield
         finally:
+            self._leave_out(False)
             self._go_back()
 
     def figures(self) -> dict[str, float]:
@@ -188,6 +190,7 @@ class TrackedRun:
             start = self._last_validated = Place(self._step, self._epoch, done)
             for profiler in self._profilers:
                 profiler.begin_run(framework=_FRAMEWORK, root=self._root, step=self._step)
+        self._leave_out(False)
         self._monitor.set_plan(self._plan, start)
         self._monitor.begin_epoch(self._epoch, done)
         self._monitor.begin_fetch()
@@ -206,12 +209,14 @@ class TrackedRun:
             self._current_pass = None
             self._epoch += 1
             self._monitor.end_epoch(self._is_whole_pass)
+            self._leave_out(True)  # Until the next epoch.
 
     def _evaluate(self, loader: Iterable[_Batch]) -> Iterator[_Batch]:
         if self._current_pass is _LEFT:
             self._end_epoch()
         self._plan_evaluation(length_of(loader))
         self._monitor.begin_validation()
+        self._leave_out(True)
         try:
             for batch in loader:
                 try:
@@ -219,6 +224,7 @@ class TrackedRun:
                 finally:
                     self._monitor.end_eval_batch()
         finally:
+            self._leave_out(False)
             self._monitor.end_validation()
             self._go_back()
 
@@ -244,6 +250,10 @@ class TrackedRun:
             plan = replace(plan, val_steps=length, val_every_epochs=every, val_every_steps=None)
         self._plan = plan
         self._monitor.set_plan(plan)
+
+    def _leave_out(self, begins: bool) -> None:
+        for profiler in self._profilers:
+            profiler.leave_out(begins)
 
     def _go_back(self) -> None:
         in_step = self._in_batch and self._current_pass is not _LEFT

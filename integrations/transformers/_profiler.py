@@ -9,6 +9,8 @@ from transformers import TrainerCallback
 from ...callbacks import dist_profiler, scheduled_profiler
 from ...callbacks.liveness import frame_liveness
 from ...runtime.guard import guarded
+from .._callers import calling_locals
+from .._intercept import intercept
 from ._plan import FRAMEWORK, TRAINING_LOOP, run_place
 
 
@@ -25,6 +27,16 @@ class ScheduledProfiler(scheduled_profiler.ScheduledProfiler, TrainerCallback):
             still_running=frame_liveness(TRAINING_LOOP),
             **run_place(args),
         )
+        trainer = calling_locals("transformers", TRAINING_LOOP)[1].get("self")
+        if self._profiling and trainer is not None:
+            for name in ("evaluate", "predict", "_save_checkpoint"):
+                intercept(self._profiling.undo, trainer, name, self.call_left_out)
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        self.leave_out(False)
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        self.leave_out(True)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.mark_step(state.global_step)

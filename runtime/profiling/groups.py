@@ -32,11 +32,7 @@ def describe_groups() -> list[dict[str, Any]]:
 
 
 class GlooWatch:
-    """Follows gloo's calls from now on.
-
-    gloo closes a call's event when the call ends, which can be after its caller has moved on.
-    If the profiler has stopped by then, the event is lost and torch writes to freed memory.
-    """
+    """Follows gloo's calls from now on, for the groups and numbers that its events lack."""
 
     def __init__(self) -> None:
         self._since_ns = time.time_ns() - _CLOCK_SLACK_NS
@@ -53,7 +49,6 @@ class GlooWatch:
             if count != self._before.get(name, 0)
         }
         if self._after:
-            time.sleep(0.001)  # The workers' turn: it often saves reading the recorder twice.
             self._entries = self._read()
         tracked = [entry.process_group[0] for entry in self._entries]
         self._untracked = [
@@ -62,23 +57,11 @@ class GlooWatch:
             if count - self._before.get(name, 0) > tracked.count(name)
         ]
 
-    @property
-    def has_untracked_calls(self) -> bool:
-        """Sends and receives, mostly. Nothing tells whether those have ended."""
-        return bool(self._untracked)
-
-    def wait_for_collectives(self, seconds: float) -> bool:
-        """Return whether all of the window's collectives have ended."""
-        deadline = time.monotonic() + seconds
-        entries = self._entries
-        while not all(entry.retired for entry in entries):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.005)
-            entries = self._read()
-        for entry in self._entries:
-            entry.retired = True
-        return True
+    def all_have_ended(self) -> bool:
+        """Whether the recorder shows that. It knows nothing of sends and receives."""
+        if self._untracked or not self._entries:
+            return False
+        return all(entry.retired for entry in self._read())
 
     def calls(self) -> GlooCalls:
         issued = [

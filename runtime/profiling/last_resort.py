@@ -42,8 +42,7 @@ class LastResort:
         """From any thread: have the main thread call `stop` between two of its instructions."""
         if self._on_main_thread and not self._asked:
             self._asked = True
-            _for_main_thread.append(self._stop)
-            ctypes.pythonapi.Py_AddPendingCall(_run_on_main_thread, None)
+            on_main_thread(self._stop)
 
     def cancel(self) -> None:
         self._at_thread_end.detach()
@@ -59,6 +58,11 @@ class LastResort:
         if os.getpid() == self._pid:
             with shielded("stopping the profiler"):
                 self._end()
+
+
+def on_main_thread(call: Callable[[], None]) -> None:
+    _for_main_thread.append(call)
+    ctypes.pythonapi.Py_AddPendingCall(_run_on_main_thread, None)
 
 
 @ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)  # type: ignore[untyped-decorator]

@@ -33,6 +33,7 @@ class Settings:
     metadata: dict[str, Any]
     on_slowdown: bool
     cooldown_seconds: float
+    max_events: int
     keep_last: int | None
     keep_traces: bool
     gather_seconds: float
@@ -48,6 +49,7 @@ class Settings:
             **self.torch_options,
             "export_type": self.export_types,
             "on_slowdown": self.on_slowdown,
+            "max_events": self.max_events,
             "keep_last": self.keep_last,
             "keep_traces": self.keep_traces,
         }

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import math
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 from isal import igzip
 
-from ...analysis.reader.names import AFTER_LAST_STEP
+from ...analysis.reader.names import AFTER_LAST_STEP, LEFT_OUT
 from ...analysis.summary import summarize
 from .pairing import Event, GlooCalls, label_events
 
@@ -28,6 +29,17 @@ _ODD_NAME = re.compile(rb'"name": "([ !#-\[\]-~]*[^ !#-\[\]-~\n][^\n]*)",(?=\s+"
 _OPERATOR_SHAPES = re.compile(
     rb'("name": "aten::[^{]*\{\s*[^\n\[]*)"Concrete Inputs": [^\n]*("Ev Idx")'
 )
+_GAP = re.compile(
+    rb'"user_annotation",\s*"name": "(?:%b|%b)",[^{]*"ts": ([\d.]+),\s*"dur": ([\d.]+)'
+    % (LEFT_OUT.encode(), AFTER_LAST_STEP.encode())
+)
+# What torch goes on recording while operators are left out.
+_UNPAUSED = re.compile(
+    rb'"cat": "(?:cuda_runtime|cuda_driver|python_function|cpu_instant_event)",'
+    rb'.*?"ts": ([\d.]+)(?:,\s*"dur": ([\d.]+))?',
+    re.DOTALL,
+)
+_LAUNCH_ID = re.compile(rb'"correlation": (\d+)|"id": (\d+),(?=[^{]*"cat": "ac2g")')
 
 
 def finish_trace(
@@ -41,11 +53,13 @@ def finish_trace(
     """Write `target` from `source`, a block at a time."""
     events, last_block, names_rank = [], b"", False
     base_ns = 0
+    gaps: list[tuple[float, float]] = []
     for block in _blocks(source):
         if base := _BASE_TIME.search(block):
             base_ns = int(base[1])
         names_rank = names_rank or b'"distributedInfo"' in block
         events += [_event(found, base_ns) for found in _GLOO_EVENT.finditer(block)]
+        gaps += [(float(ts), float(ts) + float(dur)) for ts, dur in _GAP.findall(block)]
         last_block = block
     if b'"traceName"' not in last_block or not last_block.rstrip().endswith(b"}"):
         raise OSError(f"{source} is cut off; is that disk full?")
@@ -55,7 +69,7 @@ def finish_trace(
         head = {"distributedInfo": {key: metadata[key] for key in ("rank", "world_size")}, **head}
     opening = json.dumps(head).encode()[:-1] + b",\n"
     with igzip.open(target, "wb", compresslevel=2) as file:  # type: ignore[no-untyped-call]
-        for index, block in enumerate(_blocks(source)):
+        for index, block in enumerate(_without(sorted(gaps), source) if gaps else _blocks(source)):
             block = _ODD_NAME.sub(_escape_name, block)
             if not operator_shapes:
                 block = _OPERATOR_SHAPES.sub(rb"\1\2", block)
@@ -81,6 +95,27 @@ def _blocks(path: str) -> Iterator[bytes]:
                 yield rest[:cut]
                 rest = rest[cut:]
     yield rest
+
+
+def _without(gaps: list[tuple[float, float]], path: str) -> Iterator[bytes]:
+    """The file's blocks without the host's events in `gaps`, and the kernels that they launched."""
+
+    def is_in_gap(event: bytes) -> bool:
+        if not (found := _UNPAUSED.search(event)):
+            return False
+        start = float(found[1])
+        index = bisect_right(gaps, (start, math.inf))
+        return index > 0 and start + float(found[2] or 0) <= gaps[index - 1][1]
+
+    def launch(event: bytes) -> bytes | None:
+        found = _LAUNCH_ID.search(event)
+        return (found[1] or found[2]) if found else None
+
+    events = (event for block in _blocks(path) for event in block.split(_EVENT_START))
+    launches = {launch(event) for event in events if is_in_gap(event)} - {None}
+    for block in _blocks(path):
+        parts = block.split(_EVENT_START)
+        yield _EVENT_START.join(e for e in parts if not (is_in_gap(e) or launch(e) in launches))
 
 
 def _event(found: re.Match[bytes], base_ns: int) -> Event:

@@ -11,26 +11,37 @@ from contextlib import contextmanager
 from ..guard import shielded
 from ..log import info, warn, warn_once
 from ..run import Run
+from . import device
+from .aftermath import Aftermath
 from .agenda import Agenda
 from .capture import Capture, NoTraceError
 from .groups import describe_groups
 from .schedule import Window, step_range
+from .settings import Settings
 from .writer import Export, TraceWriter
 
-_LINGER_STEPS = 2  # For gloo calls that are still open when the window ends.
-_PATIENCE_SECONDS = 10.0
-_AFTERMATH_STEPS = 2  # The pause lands in the next step, on this rank or through a slower one.
+# How long a trace waits for calls that are open as its window ends. On CUDA kernels go on being
+# collected meanwhile.
+_LINGER_STEPS, _LINGER_STEPS_ON_CUDA = 50, 2
+_WORKERS_SECONDS = 0.05  # gloo's workers let go of a call just after its caller has moved on.
+_DEVICE_SECONDS = 10.0  # The host can be several steps ahead of a GPU.
+_LAST_WAIT_SECONDS = 2.0  # As the run ends, perhaps because a peer has died.
+_STILL_OPEN = "a send, receive or collective that began in it is still open"
+_DISTURBED_STEPS = 2  # The pause lands in the next step, on this rank or through a slower one.
+
+
+def _kept(capture: Capture) -> str:
+    return step_range(capture.steps[0], capture.steps[-1])
 
 
 class Windows:
     """Every window that begins ends in exactly one call to the writer: `add` or `add_nothing`."""
 
-    def __init__(
-        self, run: Run, agenda: Agenda, torch_options: dict[str, bool], writer: TraceWriter
-    ) -> None:
+    def __init__(self, run: Run, agenda: Agenda, settings: Settings, writer: TraceWriter) -> None:
+        self.aftermath = Aftermath(run.rank, device.is_in_use())
         self._run = run
         self._agenda = agenda
-        self._torch_options = torch_options
+        self._settings = settings
         self._writer = writer
         self._thread = threading.get_ident()
         self._step: int | None = None
@@ -38,6 +49,7 @@ class Windows:
         self._window: Window | None = None
         self._capture: Capture | None = None
         self._closed_at = 0
+        self._partial = False
         self._pause_seconds = 0.0
         self._calm_from: int | None = None
         self._stopped = False
@@ -55,6 +67,8 @@ class Windows:
             warn_once("the profiler ignores steps from a thread that did not begin the run")
             return
         self._step = step
+        if device.is_capturing():  # The steps inside a capture count as one.
+            return
         with self._or_give_up():
             self._continue(step)
         self._next = self._next or (None if self._is_running() else self._agenda.take(step))
@@ -63,6 +77,17 @@ class Windows:
         with self._or_give_up():
             self._begin(step)
         self._tell_pace_checks(step)
+
+    def leave_out(self, begins: bool) -> None:
+        """A validation, a checkpoint or a section begins or ends."""
+        if self._capture and threading.get_ident() == self._thread:
+            with self._or_give_up():
+                self._capture.leave_out(begins)
+
+    def give_up(self) -> None:
+        """From any thread: Python is exiting, and crashes if the profiler's session is open."""
+        if capture := self._capture:
+            capture.give_way()
 
     def stop(self) -> None:
         """The run is over: keep what an open window has. Does nothing on another thread."""
@@ -85,25 +110,36 @@ class Windows:
         if capture is None or window is None or capture.state != "recording":
             return
         capture.end_step()
-        if step < window.stop:
+        if step < window.stop and not capture.limit.is_reached:
             capture.begin_step(step)
             return
         self._closed_at = step
+        self._partial = step < window.stop or capture.step not in capture.steps
         with self._pause():
-            can_stop = capture.close()
-        if can_stop:
-            self._export(capture, window)
+            capture.close()
+        if self._partial:
+            warn_once(
+                f"the profile of {window} ends early on rank {self._run.rank}: step {capture.step} "
+                f"{capture.limit.complaint}; keeping {_kept(capture)}, as partial",
+                key="max_events",
+            )
 
     def _stop_lingering(self, step: int) -> None:
         capture, window = self._capture, self._window
         if capture is None or window is None or capture.state != "closed":
             return
         needed = self._next if self._next and step >= self._next.start else None
-        if step >= self._closed_at + (1 if needed else _LINGER_STEPS):
+        lingered = step - self._closed_at
+        with self._pause():
+            seconds = _WORKERS_SECONDS if needed or not lingered else 0.0
+            can_stop = capture.calls_have_ended(seconds, ask_gloo=bool(needed or lingered))
+        if can_stop:
             self._export(capture, window)
-        elif needed:
+        elif needed and not lingered:
             self._next = None
-            self._skip(needed, "gloo calls of the window before may be open; use wait=2 or more")
+            self._skip(needed, "calls of the window before are still open; use wait=1 or more")
+        elif needed or lingered >= (_LINGER_STEPS_ON_CUDA if capture.on_cuda else _LINGER_STEPS):
+            raise NoTraceError(_STILL_OPEN)
 
     def _begin(self, step: int) -> None:
         if self._next and self._window is None:
@@ -112,47 +148,48 @@ class Windows:
             if self._writer.is_behind:
                 raise NoTraceError("earlier traces are still being written; use a longer wait")
             with self._run.signals.busy("profiler start"):
-                self._capture = Capture(self._torch_options)
+                self._capture = Capture(self._settings.torch_options, self._settings.max_events)
                 self._capture.warm_up()
+            self.aftermath.window_began()
         capture, window = self._capture, self._window
         if capture and window and capture.state == "warming" and step >= window.start:
             with self._run.signals.busy("profiler start"):
                 capture.start(step)
 
     def _keep_part(self, capture: Capture, window: Window) -> None:
-        if capture.state == "recording":
-            with self._pause():
-                capture.close()
-        if capture.steps:
-            self._export(capture, window)
+        if not capture.steps:
+            self._forget()
+            if window.reason != "schedule" or not self._any_recorded:
+                self._explain(window)
+            self._writer.add_nothing(window, "its run ended first")
             return
-        if capture.state == "closed":
-            with self._pause():
-                capture.stop(_PATIENCE_SECONDS)
-        self._forget()
-        if window.reason != "schedule" or not self._any_recorded:
-            self._explain(window)
-        self._writer.add_nothing(window, "its run ended first")
-
-    def _export(self, capture: Capture, window: Window) -> None:
+        cut_short = capture.state == "recording"
         with self._pause():
-            capture.stop(_PATIENCE_SECONDS)
+            if cut_short:
+                self._partial = True
+                capture.close()
+            if not capture.calls_have_ended(_LAST_WAIT_SECONDS, ask_gloo=True):
+                raise NoTraceError(_STILL_OPEN)
+        self._export(capture, window, _LAST_WAIT_SECONDS)
+        if cut_short and self._run.rank == 0:
+            kept = _kept(capture)
+            info(f"the run ended inside the profile of {window}: keeping {kept}, as partial")
+
+    def _export(self, capture: Capture, window: Window, seconds: float = _DEVICE_SECONDS) -> None:
+        with self._pause():
+            capture.stop(seconds)
             path = self._writer.scratch_path()
             capture.export(path)
         if not os.path.exists(path):  # torch only logs that.
             place = os.path.dirname(path)
             raise NoTraceError(f"torch could not write to {place}; is that disk full or read-only?")
         assert capture.gloo is not None
-        partial = self._agenda.step < window.stop
-        if partial and self._run.rank == 0:
-            recorded = step_range(capture.steps[0], capture.steps[-1])
-            info(f"the run ended inside the profile of {window}: keeping {recorded}, as partial")
         with self._pause():
             groups, calls, steps = describe_groups(), capture.gloo.calls(), capture.steps
             unfinished = None if capture.step in steps else capture.step
             self._forget()
         export = Export(
-            path, window, steps, unfinished, partial, groups, calls, self._pause_seconds
+            path, window, steps, unfinished, self._partial, groups, calls, self._pause_seconds
         )
         self._any_recorded = True
         self._writer.add(export)
@@ -173,7 +210,7 @@ class Windows:
 
     def _tell_pace_checks(self, step: int) -> None:
         if self.is_open or self._next:
-            self._calm_from = step + 1 + _AFTERMATH_STEPS
+            self._calm_from = step + 1 + _DISTURBED_STEPS
             self._run.signals.profiling = True
         elif self._calm_from is None or step >= self._calm_from:
             if self._calm_from is not None:

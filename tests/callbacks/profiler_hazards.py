@@ -3,21 +3,26 @@
 Forking after the imports saves seconds for each. A hazard's folder gets `log` and `status`.
 """
 
+import itertools
 import os
 import resource
 import signal
 import sys
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
+import psutil
 import torch
 import torch._inductor.config  # The profiler's first start would import it in every child.
 from torch.profiler import profile, schedule
 
 from stepwatch.callbacks.dist_profiler import DistProfiler
 from stepwatch.callbacks.scheduled_profiler import ScheduledProfiler
-from tests.callbacks.profiling import train
+from tests.callbacks.profiling import Zeros, names, traces, train
 from tests.support.waiting import wait_until
 
 HAZARDS = {}
@@ -54,9 +59,8 @@ def users_profile():
 
 
 def on_thread(work):
-    thread = threading.Thread(target=work)
-    thread.start()
-    thread.join()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result()
 
 
 @hazard
@@ -144,6 +148,170 @@ def inside_their_warm_up():
     with profile(schedule=plan, on_trace_ready=check_theirs) as theirs:
         train(two_windows(), 11, each=lambda step: (torch.zeros(2), theirs.step()))
     assert Path("theirs.json").exists()
+
+
+def _legacy_profile():
+    with torch.autograd.profiler_legacy.profile() as theirs:
+        torch.zeros(2)
+    assert "aten::zeros" in [event.name for event in theirs.function_events]
+
+
+def _itt():
+    with torch.autograd.profiler.emit_itt():
+        torch.zeros(2)
+
+
+def _nvtx():
+    """A build without CUDA has no NVTX to send operators to, so none is run."""
+    with mock.patch("torch.cuda.synchronize"), torch.autograd.profiler.emit_nvtx():
+        pass
+
+
+def _autograd_profile():
+    with torch.autograd.profiler.profile() as theirs:
+        torch.zeros(2)
+    check_theirs(theirs)
+
+
+def _scheduled_profile():
+    seen = []
+    plan = schedule(wait=1, warmup=1, active=1, repeat=2)
+    with profile(schedule=plan, on_trace_ready=lambda p: seen.append(check_theirs(p))) as theirs:
+        for _ in range(6):
+            torch.zeros(2)
+            theirs.step()
+    assert len(seen) == 2
+
+
+def _profile_with_stacks():
+    with profile(with_stack=True) as theirs:
+        torch.zeros(2)
+    check_theirs(theirs)
+    assert "python_function" in Path("theirs.json").read_text()
+
+
+def _in_backward(work):
+    leaf = torch.ones(2, requires_grad=True)
+    leaf.register_hook(lambda _: work())
+    leaf.sum().backward()
+
+
+def _in_a_gap(profiler, work):
+    profiler.call_left_out(work)
+
+
+@hazard
+def every_profiler_at_every_moment():
+    """Our next window must record, and each operator once."""
+    kinds = [users_profile, _legacy_profile, _itt, _autograd_profile, _scheduled_profile]
+    places = [lambda _, work: work(), lambda _, work: on_thread(work)]
+    cases = list(itertools.product(kinds, places, (1, 3)))
+    cases += [(users_profile, _in_a_gap, 3), (users_profile, lambda _, w: _in_backward(w), 3)]
+    cases += [(_profile_with_stacks, places[0], 3)]
+    if _nvtx_works():
+        cases += [(_nvtx, places[0], 1), (_nvtx, places[0], 3)]
+    options = {"skip_first": 0, "warmup": 2, "active": 2, "repeat": 0, "output_dir": "run"}
+    profiler = ScheduledProfiler(**options)
+
+    def each(step):
+        if step // 4 < len(cases):
+            work, place, moment = cases[step // 4]
+            if step % 4 == moment:
+                place(profiler, work)
+
+    train(profiler, 4 * len(cases) + 4, each=each)
+    (trace,) = traces("run")
+    assert names(trace, "work") == [f"work {4 * len(cases) + step}" for step in (2, 3)]
+    assert torch.autograd.profiler._enable_profiler is torch._C._autograd._enable_profiler
+
+
+def _nvtx_works():
+    try:
+        _nvtx()
+    except RuntimeError:
+        torch.autograd.profiler._run_on_profiler_stop()
+        return False
+    return True
+
+
+@hazard
+def theirs_with_stacks_in_ours_with_stacks():
+    train(two_windows(level="full"), 11, each=lambda step: step == 3 and _profile_with_stacks())
+
+
+@hazard
+def theirs_waits_through_our_window():
+    theirs = profile(schedule=schedule(wait=9, warmup=1, active=1))
+    stack = ExitStack()
+    actions = {2: lambda: stack.enter_context(theirs), 4: theirs.step, 5: stack.close}
+    train(two_windows(), 11, each=lambda step: actions.get(step, int)())
+
+
+def _annotation_stays_open(close):
+    annotation, zeros = torch.profiler.record_function("long"), Zeros()
+
+    def each(step):
+        if step == 3:
+            zeros.make_events()
+            annotation.__enter__()
+            zeros.make_events()
+        if step in (5, 6):
+            zeros.grow()
+        if step == 8:
+            close(lambda: annotation.__exit__(None, None, None))
+
+    train(two_windows(), 11, each=each)
+    zeros.check()
+
+
+@hazard
+def annotation_ends_in_the_next_window():
+    _annotation_stays_open(lambda end: end())
+
+
+@hazard
+def annotation_ends_in_their_profile():
+    def close(end):
+        with profile():
+            end()
+
+    _annotation_stays_open(close)
+
+
+def _huge_step():
+    layer, one = torch.nn.Identity(), torch.ones(1)
+    before = psutil.Process().memory_info().rss
+
+    def each(step):
+        for _ in range(250_000 if step == 4 else 0):
+            layer(one).neg_()
+
+    train(two_windows(max_events=5000), 11, each=each)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    assert peak - before < 400e6, peak - before
+
+
+@hazard
+def huge_step():
+    _huge_step()
+
+
+@hazard
+def huge_step_on_a_thread():
+    on_thread(_huge_step)
+
+
+@hazard
+def exit_while_a_daemon_thread_records():
+    recording = threading.Event()
+
+    def work():
+        into_the_window(two_windows())
+        recording.set()
+        threading.Event().wait()
+
+    threading.Thread(target=work, daemon=True).start()
+    assert recording.wait(60)
 
 
 @hazard

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from stepwatch._cli import main as command
 from stepwatch.callbacks.dist_profiler import DistProfiler
 from stepwatch.callbacks.scheduled_profiler import ScheduledProfiler
-from tests.callbacks.profiling import train
+from tests.callbacks.profiling import Zeros, only_outside_training, train
 from tests.support.waiting import wait_until
 
 WINDOWS = int(os.environ.get("PROFILE_WINDOWS", "4"))
@@ -55,6 +55,101 @@ def open_calls(rank):
             works.pop().wait()
 
     train(DistProfiler(output_dir="open_calls", repeat=4, **EARLY), 15, each=last_is_whole)
+
+
+def _stays_open(name, begin, until, each=None, kind=ScheduledProfiler, **options):
+    """The calls of `begin()` start in the window's last step, and are awaited at step `until`."""
+    works, zeros = [], Zeros()
+
+    def step_work(step):
+        if step == 3:
+            zeros.make_events()
+            works.extend(begin())
+            zeros.make_events()
+        if step in (6, 7):
+            zeros.grow()
+        if each:
+            each(step)
+        while step == until and works:
+            works.pop().wait()
+
+    train(kind(output_dir=name, **EARLY, **options), 12, each=step_work)
+    zeros.grow()
+    for work in works:
+        work.wait()
+    zeros.check()
+
+
+def _ring(rank):
+    send = dist.P2POp(dist.isend, torch.ones(4), (rank + 1) % 3)
+    return dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, torch.ones(4), (rank - 1) % 3)])
+
+
+def open_for_steps(rank):
+    _stays_open("open_for_steps", lambda: _ring(rank), until=10, kind=DistProfiler)
+
+
+def open_past_the_end(rank):
+    _stays_open("open_past_the_end", lambda: _ring(rank), until=None)
+
+
+def open_into_later_windows(rank):
+    _stays_open("open_into_later_windows", lambda: _ring(rank), until=8, repeat=3)
+
+
+def open_in_their_profile(rank):
+    def each(step):
+        if step == 5:
+            with torch.profiler.profile():
+                torch.zeros(2)
+
+    _stays_open("open_in_their_profile", lambda: _ring(rank), until=10, each=each)
+
+
+def collective_joined_late(rank):
+    """Rank 0 joins it only after the others have needed their profiler for the next window."""
+
+    def begin():
+        return [dist.all_reduce(torch.ones(4), async_op=True)] if rank else []
+
+    def each(step):
+        if step == 9:
+            dist.barrier(aside)
+            if rank == 0:
+                dist.all_reduce(torch.ones(4))
+
+    aside = dist.new_group()
+    _stays_open("collective_joined_late", begin, until=10, each=each, repeat=2)
+
+
+def never_awaited(rank):
+    """Each window leaves calls open, so only a few may keep their memory."""
+    works = []
+    profiler = ScheduledProfiler(output_dir="never_awaited", repeat=0, **EARLY)
+    train(profiler, 20, each=lambda step: works.extend(_ring(rank)))
+    for work in works:
+        work.wait()
+
+
+def handles_are_kept(rank):
+    works = []
+
+    def each(step):
+        works.append(dist.all_reduce(torch.ones(4), async_op=True))
+        works[-1].wait()
+
+    train(ScheduledProfiler(output_dir="handles_are_kept", **EARLY), 6, each=each)
+
+
+def checkpoint_on_rank_0(rank):
+    profiler = DistProfiler(output_dir="checkpoint_on_rank_0", **EARLY)
+
+    def each(step):
+        dist.all_reduce(torch.ones(4))
+        if step == 2 and rank == 0:
+            profiler.call_left_out(only_outside_training, 1.0)
+
+    train(profiler, 4, each=each)
 
 
 def triggered(rank):
@@ -129,6 +224,14 @@ def silent_rank(rank):
 SCENARIOS = [
     subgroups,
     open_calls,
+    open_for_steps,
+    open_past_the_end,
+    open_into_later_windows,
+    open_in_their_profile,
+    collective_joined_late,
+    never_awaited,
+    handles_are_kept,
+    checkpoint_on_rank_0,
     triggered,
     no_shared_disk,
     dropped_traces,

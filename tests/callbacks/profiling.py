@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import time
 from pathlib import Path
 
 import torch
@@ -17,6 +18,37 @@ def train(profiler, steps, first=0, each=None, **place):
             each(step)
         profiler.mark_step(step + 1)
     profiler.end_run()
+
+
+class Zeros:
+    """Tensors that take up the memory that a profiler has just freed, and must stay zeros."""
+
+    def __init__(self):
+        self._kept = []
+
+    def make_events(self):
+        for _ in range(600):
+            torch.ones(1)
+
+    def grow(self):
+        self._kept += [torch.zeros(size) for size in (256, 1024, 4096) for _ in range(400)]
+
+    def check(self):
+        assert not any(each.any() for each in self._kept), "the job's tensors were overwritten"
+
+
+def only_outside_training(seconds=0.0):
+    """Leaves `aten::sinc` in a trace that records it."""
+    torch.ones(2).sinc()
+    time.sleep(seconds)
+
+
+def assert_only_training_was_recorded(steps, folder="."):
+    (trace,) = traces(folder)
+    assert trace["stepwatch"]["steps"] == steps
+    assert names(trace, "aten::sinc") == []
+    for step in events(trace, "ProfilerStep"):
+        assert any(0 < op["ts"] - step["ts"] < step["dur"] for op in events(trace, "aten::"))
 
 
 def trace_paths(folder):

@@ -70,6 +70,40 @@ def test_calls_that_are_open_at_a_windows_end_crash_nothing_and_are_whole(job):
         assert [each["group"] for each in trace["stepwatch"]["collectives"]] == ["0"] * 6
 
 
+@pytest.mark.parametrize(
+    ("scenario", "steps", "line"),
+    [
+        ("open_for_steps", [[2, 3]], ""),
+        ("open_past_the_end", [], "that began in it is still open"),
+        ("open_into_later_windows", [[5, 6], [8, 9]], "that began in it is still open"),
+        ("open_in_their_profile", [], "another profiler ran during it"),
+        ("collective_joined_late", [[5, 6]], "that began in it is still open"),
+        ("never_awaited", [], "calls that began in earlier windows are still open"),
+    ],
+)
+def test_the_jobs_tensors_are_intact_however_long_a_call_stays_open(job, scenario, steps, line):
+    """The job itself checks its tensors."""
+    assert recorded_steps(job.folder / scenario, rank=1) == steps
+    assert line in job.log(scenario, rank=1)
+
+
+def test_a_call_that_was_left_open_for_steps_is_not_taken_for_a_slow_transfer(job):
+    (window,) = analysis(job.folder / "open_for_steps")["windows"]
+    assert [rank["collectives"] for rank in window["ranks"]] == [0, 0, 0]
+
+
+def test_handles_of_finished_collectives_cost_no_trace(job):
+    need_pinned_torch("has no flight recorder for gloo")
+    assert recorded_steps(job.folder / "handles_are_kept") == [[2, 3]]
+
+
+def test_one_ranks_checkpoint_is_in_no_ranks_step_time(job):
+    (window,) = analysis(job.folder / "checkpoint_on_rank_0")["windows"]
+
+    assert [rank["matched"] for rank in window["ranks"]] == [2, 2, 2]
+    assert max(rank["duration_us"] for rank in window["ranks"]) < 0.5e6
+
+
 def test_all_ranks_record_the_same_steps_for_triggers_and_slowdowns(job):
     folder = job.folder / "triggered"
     stored = [trace["stepwatch"] for trace in traces(folder)]

@@ -5,12 +5,12 @@ import signal
 import pytest
 
 from tests.callbacks.profiling import analysis, names, recorded_steps, traces
-from tests.support.needs import need_pinned_torch
 from tests.support.ranks import run_python
 
 BOTH, SECOND, PART = [[3, 4], [8, 9]], [[8, 9]], [[3]]
 TAKEN = "no trace of steps 3-4 on rank 0: another profiler ran during it"
 BUSY = "no trace of steps 3-4 on rank 0: another profiler is running"
+HUGE = "ends early on rank 0: step 4 took the window past max_events=5000; keeping step 3"
 PARTIAL = "keeping step 3, as partial"
 
 
@@ -37,6 +37,13 @@ def outcome(folder):
         ("theirs_on_another_thread", SECOND, TAKEN),
         ("an_autograd_profiler_outlasts_our_window", SECOND, TAKEN),
         ("theirs_warms_up_past_our_window", [], TAKEN),
+        ("theirs_with_stacks_in_ours_with_stacks", SECOND, TAKEN),
+        ("theirs_waits_through_our_window", SECOND, TAKEN),
+        ("annotation_ends_in_the_next_window", BOTH, "trace of steps 8-9"),
+        ("annotation_ends_in_their_profile", [[3, 4]], "another profiler ran during it"),
+        ("huge_step", [[3], [8, 9]], HUGE),
+        ("huge_step_on_a_thread", [[3], [8, 9]], HUGE),
+        ("exit_while_a_daemon_thread_records", [], "the job went on"),
         ("inside_theirs", [], BUSY),
         ("inside_their_warm_up", [], BUSY),
         ("two_of_ours", BOTH, BUSY),
@@ -49,8 +56,6 @@ def outcome(folder):
     ],
 )
 def test_the_job_survives(hazards, name, steps, line):
-    if name in ("nested_in_warm_up", "theirs_begins_in_our_warm_up", "theirs_on_another_thread"):
-        need_pinned_torch("lets no profiler take over from this one")
     status, log = outcome(hazards / name)
 
     assert status == 0, log
@@ -76,6 +81,13 @@ def test_a_fault_costs_one_warning_that_names_its_cause(hazards, name, steps, ca
     assert "the job went on" in log
     assert log.count(cause) == 1, log
     assert recorded_steps(hazards / name) == steps
+
+
+def test_any_profiler_of_the_jobs_works_at_any_moment_and_on_any_thread(hazards):
+    status, log = outcome(hazards / "every_profiler_at_every_moment")
+
+    assert status == 0, log
+    assert "training goes on" not in log
 
 
 def test_the_verdict_needs_no_run_folder(hazards):

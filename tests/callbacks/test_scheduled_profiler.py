@@ -8,6 +8,7 @@ import socket
 import tempfile
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
 import numpy as np
@@ -18,7 +19,17 @@ from stepwatch.callbacks.dist_profiler import DistProfiler
 from stepwatch.callbacks.scheduled_profiler import ScheduledProfiler
 from stepwatch.runtime.profiling import torch_state, writer
 from stepwatch.runtime.run import open_run
-from tests.callbacks.profiling import events, names, recorded_steps, trace_paths, traces, train
+from tests.callbacks.profiling import (
+    analysis,
+    assert_only_training_was_recorded,
+    events,
+    names,
+    only_outside_training,
+    recorded_steps,
+    trace_paths,
+    traces,
+    train,
+)
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("no_faults")
@@ -164,6 +175,7 @@ def test_a_contradiction_is_settled_with_one_warning(log, kind, options, choice)
         ("on_trace_ready", "print", "callable"),
         ("on_slowdown", 1, "True or False"),
         ("cooldown_seconds", -1, "at least 0"),
+        ("max_events", 0, "at least 1"),
         ("keep_last", 0, "at least 1"),
         ("gather_seconds", 0, "above 0"),
         ("output_dir", "nowhere://x", "fsspec URL"),
@@ -213,6 +225,54 @@ def test_the_monitors_checks_are_told_of_pauses_and_slow_steps():
 
     assert [step for step, told in enumerate(profiling) if told] == list(range(5, 12))
     assert reasons == {"profiler start", "profiler export", "profiler analysis", None}
+
+
+@pytest.mark.parametrize("counted", [True, False])
+def test_a_first_step_with_too_many_events_is_not_exported(log, monkeypatch, counted):
+    kept = []
+    if not counted:  # Then the process's memory stands in for the count.
+        monkeypatch.setattr(torch_state, "_block_counter", lambda: None)
+        memory = SimpleNamespace(memory_info=lambda: SimpleNamespace(rss=2000 * len(kept)))
+        monkeypatch.setattr(torch_state, "psutil", SimpleNamespace(Process=lambda: memory))
+
+    def each(step):
+        kept.extend(torch.ones(1) for _ in range(30_000 if step == 0 else 0))
+
+    train(ScheduledProfiler(skip_first=0, warmup=0, max_events=2000), 3, each=each)
+
+    assert trace_paths(".") == []
+    assert log.warnings == [
+        "stepwatch: no trace of steps 0-2 on rank 0: step 0 took the window past max_events=2000"
+    ]
+
+
+def test_sections_are_left_out_unless_they_hold_whole_steps():
+    monitor = open_run("monitor")
+
+    def section(begins):
+        for listener in monitor.signals.on_section:
+            listener(begins)
+
+    def each(step):
+        if step == 1:
+            section(True)
+            section(True)
+            section(False)
+            only_outside_training(0.5)
+            section(False)
+        if step in (2, 3):
+            section(step == 2)
+        torch.ones(2).cumsum(0)
+
+    train(DistProfiler(skip_first=0, warmup=1, active=3, level="full"), 5, each=each)
+    monitor.close()
+
+    assert_only_training_was_recorded([1, 2, 3])
+    (trace,) = traces(".")
+    assert len(names(trace, "aten::cumsum")) == 2
+    assert not [name for name in names(trace, "") if "only_outside_training" in name]
+    assert analysis(".")["windows"][0]["duration_us"] < 0.4e6
+    assert monitor.signals.on_section == []
 
 
 def test_a_backend_that_cannot_be_seen_is_named_once(log):

@@ -68,3 +68,22 @@ def test_the_weights_are_the_same_bit_for_bit(adapter):
         return [each.tobytes() for each in model.get_weights()]
 
     assert weights(adapter.TimeMonitor(), adapter.ScheduledProfiler()) == weights()
+
+
+@on_torch
+def test_validation_and_checkpoints_are_left_out(adapter):
+    from tests.callbacks.profiling import assert_only_training_was_recorded, only_outside_training
+
+    class Saved(keras.layers.Identity):
+        def save_own_variables(self, store):
+            only_outside_training()
+
+    callbacks = [
+        keras.callbacks.ModelCheckpoint("m.weights.h5", save_weights_only=True, save_freq=1),
+        adapter.ScheduledProfiler(skip_first=0, warmup=1, active=3),
+        keras.callbacks.LambdaCallback(
+            on_test_batch_begin=lambda *_, **__: only_outside_training()
+        ),
+    ]
+    fit(tiny_model(Saved()), Dataset(2), callbacks, epochs=2, validation_data=Dataset(1))
+    assert_only_training_was_recorded([1, 2, 3])

@@ -9,7 +9,15 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from stepwatch import DistProfiler, ScheduledProfiler, TimeMonitor, analyze
-from tests.callbacks.profiling import analysis, names, recorded_steps, trace_paths, traces
+from tests.callbacks.profiling import (
+    analysis,
+    assert_only_training_was_recorded,
+    names,
+    only_outside_training,
+    recorded_steps,
+    trace_paths,
+    traces,
+)
 from tests.integrations.lightning.profiled_job import DELAY_SECONDS
 from tests.support.ranks import ROOT, run_python, run_ranks
 from tests.support.training import TinyModel, loader, quiet_trainer
@@ -160,3 +168,24 @@ def test_the_example_records_its_windows(tmp_path):
 
     assert recorded_steps(tmp_path) == [[47, 48, 49], [67, 68, 69]]
     assert len(analysis(tmp_path)["windows"]) == 3
+
+
+def test_validation_checkpoints_and_an_epochs_end_are_left_out():
+    class Model(TinyModel):
+        def validation_step(self, *_):
+            only_outside_training(0.3)
+
+        def on_save_checkpoint(self, checkpoint):
+            only_outside_training()
+
+        def on_train_epoch_end(self):
+            only_outside_training()
+
+    saving = pl.callbacks.ModelCheckpoint(every_n_train_steps=1)
+    profiler = DistProfiler(skip_first=0, warmup=1, active=3)
+    trainer = quiet_trainer(callbacks=[profiler, saving], max_epochs=2, enable_checkpointing=True)
+    trainer.fit(Model(), loader(2), loader(2))
+
+    assert_only_training_was_recorded([1, 2, 3])
+    assert analysis(".")["windows"][0]["duration_us"] < 0.5e6
+    assert "save_checkpoint" not in vars(trainer)

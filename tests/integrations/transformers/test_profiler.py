@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.callbacks.profiling import assert_only_training_was_recorded, only_outside_training
 from tests.integrations.adapters import (
     events,
     only_file,
@@ -54,3 +55,12 @@ def test_two_ranks_name_the_slow_loader_and_then_the_hang(tmp_path):
     assert "training goes on" not in output
     assert windows()[0]["straggler"]["rank"] == 1
     assert events("end")[0]["communication"] is not None
+
+
+def test_evaluation_and_checkpoints_are_left_out():
+    options = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 3}
+    profiler = adapter.ScheduledProfiler(skip_first=0, warmup=1, active=3)
+    trainer = tiny_trainer([profiler], Rows(4), Rows(2, only_outside_training), **options)
+    trainer.model.register_state_dict_pre_hook(lambda *_: only_outside_training())
+    trainer.train()
+    assert_only_training_was_recorded([1, 2, 3])

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from stepwatch.analysis.reader.names import LEFT_OUT
 from stepwatch.runtime.profiling import trace_file
 from stepwatch.runtime.profiling.pairing import GlooCalls, Issued
 from tests.callbacks.profiling import events, load, names
@@ -72,6 +73,27 @@ def test_an_older_layout_is_understood():
     assert trace["stepwatch"]["collectives"] == [{"id": 513, "group": "0", "seq": 4}]
     assert trace["distributedInfo"]["rank"] == 1
     assert names(trace, "a") == ['a"b']
+
+
+def test_kernels_that_were_launched_in_a_gap_are_dropped_wherever_they_ran():
+    def event(category, name, start, arguments=""):
+        head = f'"ph": "X", "cat": "{category}", "name": "{name}", "pid": 7, "tid": 7'
+        times = f'"ts": {start}, "dur": {10.0 if name == LEFT_OUT else 1.0}'
+        return f'\n  {{\n    {head},\n    {times},\n    "args": {{{arguments}}}\n  }},'
+
+    added = [
+        event("kernel", "kernel of training", 105.0, '"correlation": 1'),
+        event("kernel", "kernel of validation", 120.0, '"correlation": 2'),
+        event("cuda_runtime", "launch of training", 95.0, '"correlation": 1'),
+        event("cuda_runtime", "launch of validation", 102.0, '"correlation": 2'),
+        '\n  {\n    "ph": "f", "id": 2, "ts": 120.0,\n "cat": "ac2g", "name": "ac2g"\n  },',
+        event("user_annotation", LEFT_OUT, 100.0),
+    ]
+    start = b'"traceEvents": ['
+    Path("raw.json").write_bytes(OLDER.replace(start, start + "".join(added).encode()))
+
+    kept = names(finish("raw.json"), ("kernel", "launch", "ac2g"))
+    assert kept == ["launch of training", "kernel of training"]
 
 
 def test_a_cut_off_export_is_refused():
