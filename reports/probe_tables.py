@@ -113,7 +113,8 @@ def _collectives(console: Console, result: ProbeResult) -> None:
 
 
 def _links(console: Console, result: ProbeResult) -> None:
-    slow = {(link.src, link.dst) for link, _ in slow_links(result.links)}
+    hosts = [rank.host for rank in result.ranks]
+    slow = {(link.src, link.dst) for link, _ in slow_links(result.links, hosts)}
     speeds = {
         (link.src, link.dst): flagged(rate(link.gb_per_s), (link.src, link.dst) in slow)
         for link in result.links

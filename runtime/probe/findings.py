@@ -47,25 +47,33 @@ def slow_ranks(ranks: Sequence[RankResult], device: str) -> list[Finding]:
     return sorted(findings, key=lambda finding: finding.share)
 
 
-def slow_links(links: Sequence[Link]) -> list[tuple[Link, float]]:
+def slow_links(links: Sequence[Link], hosts: Sequence[str]) -> list[tuple[Link, float]]:
     """Each slow link with its peers' usual GB/s. Links inside and between hosts are not peers."""
-    slow = []
-    for same_host in (True, False):
-        peers = [link for link in links if link.same_host == same_host]
-        if len(peers) > 1:
-            usuals = medians_of_others([link.gb_per_s for link in peers])
-            slow += [
-                (link, usual)
-                for link, usual in zip(peers, usuals, strict=True)
-                if link.best_gb_per_s < LINK_LIMIT * usual
-            ]
-    return slow
+    inside = [link for link in links if link.same_host]
+    slow = _below_peers(inside)
+    if _wired_unevenly(inside, [link for link, _ in slow], hosts):
+        slow = _below_peers([link for link, _ in slow])  # A fault among them still stands out.
+    return slow + _below_peers([link for link in links if not link.same_host])
+
+
+def _below_peers(links: list[Link]) -> list[tuple[Link, float]]:
+    if len(links) < 2:
+        return []
+    usuals = zip(links, medians_of_others([link.gb_per_s for link in links]), strict=True)
+    return [(link, usual) for link, usual in usuals if link.best_gb_per_s < LINK_LIMIT * usual]
+
+
+def _wired_unevenly(links: list[Link], slow: list[Link], hosts: Sequence[str]) -> bool:
+    """Whether most hosts give each of their ranks both fast and slow links, as no fault does."""
+    with_slow, measured = Counter(x.src for x in slow), Counter(x.src for x in links)
+    irregular = {hosts[rank] for rank in measured if not 0 < with_slow[rank] < measured[rank]}
+    return len(irregular) < len({hosts[rank] for rank in measured}) / 2
 
 
 def link_findings(links: Sequence[Link], hosts: Sequence[str]) -> list[Finding]:
     """One finding for each slow pair, or one for a rank if most of its links are slow."""
     by_pair: dict[frozenset[int], list[tuple[Link, float]]] = {}
-    for link, usual in slow_links(links):
+    for link, usual in slow_links(links, hosts):
         by_pair.setdefault(frozenset((link.src, link.dst)), []).append((link, usual))
 
     findings = []

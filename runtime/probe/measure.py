@@ -127,7 +127,7 @@ def _measure_all_links(job: Job, hosts: list[str], size: int, seconds: float) ->
     each = seconds / len(rounds) / 2
     links = {(x.src, x.dst): x for x in measure_links(job, rounds, hosts, size, each)}
     for _ in range(LINK_RECHECKS):
-        slow = {tuple(sorted((x.src, x.dst))) for x, _ in slow_links(list(links.values()))}
+        slow = {tuple(sorted((x.src, x.dst))) for x, _ in slow_links(list(links.values()), hosts)}
         if not slow:
             break
         suspects = [[pair for pair in pairs if pair in slow] for pairs in rounds]

@@ -95,3 +95,23 @@ def test_a_bad_network_card_is_one_finding_that_names_its_rank(world_size, culpr
     (finding,) = link_findings(links_of(hosts, speed), hosts)
     assert (finding.kind, finding.ranks) == ("rank_links", [culprit])
     assert "to other hosts" in finding.message
+
+
+@pytest.mark.parametrize("host_count", [1, 2, 4])
+def test_hosts_that_are_wired_unevenly_are_healthy_until_a_link_fails(host_count):
+    hosts = [f"node{rank // 8}" for rank in range(8 * host_count)]
+
+    def cube_mesh(src, dst):
+        return 50 if src ^ dst in (1, 2, 3, 4) else 10
+
+    def broken(src, dst):
+        return 1 if {src, dst} == {1, 4} else cube_mesh(src, dst)
+
+    assert link_findings(links_of(hosts, cube_mesh), hosts) == []
+    assert named(link_findings(links_of(hosts, broken), hosts)) == [("link", [1, 4])]
+
+
+def test_one_host_that_is_uneven_among_even_ones_is_at_fault():
+    hosts = [f"node{rank // 4}" for rank in range(12)]
+    links = links_of(hosts, lambda src, dst: 10 if max(src, dst) < 4 and src ^ dst == 3 else 50)
+    assert named(link_findings(links, hosts)) == [("link", [0, 3]), ("link", [1, 2])]
