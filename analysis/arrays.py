@@ -31,7 +31,9 @@ def split_by(rows: Ints, *columns: NDArray[np.generic]) -> list[Ints]:
 def least_by(numbers: Ints, values: Floats) -> Ints:
     """For each distinct number, ascending, the row with the least value."""
     order = np.lexsort((values, numbers))
-    return np.asarray(order[np.diff(numbers[order], prepend=-1) != 0])
+    first, numbers = np.ones(len(order), dtype=np.bool_), numbers[order]
+    first[1:] = numbers[1:] != numbers[:-1]
+    return np.asarray(order[first])
 
 
 def sum_by(numbers: Ints, values: NDArray[np.float64 | np.int64], count: int = 0) -> Floats:

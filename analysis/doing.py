@@ -58,7 +58,7 @@ def _places(time: RankTime) -> dict[str, float]:
         name: length(subtract(time.phase(name), time.exposed_wait)) for name in time.summary.phases
     }
     places[UNTRACED] = length(subtract(np.array([[time.start, time.end]]), time.traced()))
-    places[EARLIER] = time.start
+    places[EARLIER] = time.start - time.end  # Exceeds a peer's if only the start was later.
     if time.summary.compute_source == "kernels":
         places[KERNELS] = length(time.compute)
     return places

@@ -40,7 +40,7 @@ class Messages:
         told = least_by(message, legs.sends.astype(np.float64))  # The receiver, if it is there.
         self.size = legs.size[least_by(message, -legs.size.astype(np.float64))].astype(np.float64)
         self.time = (split.calls.duration - split.wait)[legs.call[told]]
-        self.timed = np.bincount(message) > 1
+        self.timed = (np.bincount(message) > 1) & ~split.untimed[split.collective[legs.call[told]]]
         source, target = legs.source[told], legs.target[told]
         self.by_pair: dict[Pair, Ints] = {
             (int(source[rows[0]]), int(target[rows[0]])): rows

@@ -21,7 +21,13 @@ def window_notes(matching: Matching, split: Split, missing: list[int]) -> list[s
         if not split.matched.any():
             effect = "communication time is only an upper bound on transfer"
         notes.append(f"no trace of {rank_list(missing)}: {effect}")
-    return notes + _lost_steps(split) + _lost_calls(split) + _clocks(matching) + _of_traces(split)
+    if late := matching.late_starts:
+        notes.append(
+            f"the profiler started up to {micros(max(late.values()))} late on {rank_list(late)}: "
+            "times are given as if all ranks had started together"
+        )
+    notes += _lost_steps(split) + _lost_calls(split) + _undecided(split)
+    return notes + _clocks(matching) + _of_traces(split)
 
 
 def _lost_steps(split: Split) -> list[str]:
@@ -53,6 +59,27 @@ def _lost_calls(split: Split) -> list[str]:
         notes.append(
             f"events are missing on {rank_list(split.lacking())} for {split.partial.sum()} of "
             f"{(split.ranks > 1).sum()} matched collectives: their transfer is an upper bound"
+        )
+    return notes
+
+
+def _undecided(split: Split) -> list[str]:
+    calls = split.calls
+    notes = [
+        f"the calls of group {group.name} fit smaller groups in lockstep as well, so its bus "
+        "bandwidth is unknown: DistProfiler records each call's group"
+        for group in calls.groups
+        if group.in_doubt
+    ]
+    if count := np.count_nonzero(calls.lingers):
+        notes.append(
+            f"{count} sends or receives took far too long, from a slow link or untraced work "
+            "before wait(): their transfer is an upper bound"
+        )
+    if count := np.count_nonzero(calls.held & calls.receives & split.matched):
+        notes.append(
+            f"{count} messages had arrived before their irecv was waited for: their transfer is "
+            "a lower bound, and their bandwidth unknown"
         )
     return notes
 

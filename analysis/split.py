@@ -42,6 +42,9 @@ class Split:
         moving = calls.duration - self.wait
         # A send can end in a buffer, so the receiver's time is the transfer.
         self.transfer: Floats = moving[least_by(collective, np.where(calls.sends, 1, -moving))]
+        # Nothing shows when a message arrived that its receiver had not yet waited for.
+        unseen = (calls.held | calls.lingers) & calls.receives & self.matched
+        self.untimed: Flags = sum_by(collective, unseen.astype(np.int64)) > 0
 
         known = calls.size >= 0
         sized = sum_by(collective, known.astype(np.int64))

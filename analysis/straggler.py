@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from copy import copy
 from typing import NamedTuple
 
 import numpy as np
 
 from .arrays import median, sum_by
 from .blame import Blame
-from .intervals import Floats, covered, length, subtract
+from .intervals import Floats, covered, length
 from .split import Split
 from .times import RankTime
 
@@ -24,7 +23,6 @@ SURE_ENOUGH = ((0.02, 0.001), (0.10, 0.01), (0.25, 0.15))
 ONE_STEP_COST = 0.15  # One step shows no noise to compare with.
 ONE_OFF_COST, ONE_OFF_SHARE, ONE_OFF_ON_HOST_US = 0.25, 0.9, 250_000.0
 SLICES_WITHOUT_STEPS = 6
-STEPS_TO_TELL_A_LATE_START = 3
 
 
 class Lateness(NamedTuple):
@@ -49,8 +47,7 @@ def find_straggler(split: Split, blame: Blame, times: dict[int, RankTime]) -> La
     victims = np.flatnonzero(suffered >= 0.25 * suffered.max()).tolist()
 
     # In a balanced pipeline, the first stage causes waiting but waits as much itself.
-    victims_began = median([times[rank].start for rank in victims])
-    own = _without_early_waiting(times[top], victims_began)
+    own = times[top]
     waits = _waits_per_step([own, *(times[rank] for rank in victims)], split)
     excess = waits[1:].mean(axis=0) - waits[0]
     total = np.array([length(times[rank].wait) for rank in victims])
@@ -61,11 +58,12 @@ def find_straggler(split: Split, blame: Blame, times: dict[int, RankTime]) -> La
     if late < least * max(len(times[top].steps), 1):
         return None
 
-    # Profilers start at different moments, so a late first step proves little without others.
-    began_late = max(times[top].start - victims_began, 0.0)
+    # A start too close to the others' to be taken out proves nothing, unless the end is late too.
+    lags = [own.start - times[rank].start - max(own.end - times[rank].end, 0) for rank in victims]
+    began_late = max(median(lags), 0.0)
     cost_within = cost * (1 - began_late / late)
     if len(excess) == 1:
-        steady = (cost_within if on_host else cost) >= ONE_STEP_COST
+        steady = cost >= ONE_STEP_COST and cost_within >= ONE_STEP_COST / 3
     else:
         chance = _chance_of_noise(waits) * len(waits) / 2  # Any of them could have been last.
         steady = any(cost >= least and chance <= most for least, most in SURE_ENOUGH)
@@ -82,15 +80,6 @@ def find_straggler(split: Split, blame: Blame, times: dict[int, RankTime]) -> La
     held = min(late, sum(exposed) / len(exposed))
     steps_late = int((excess > 0.25 * excess.mean()).sum())
     return Lateness(top, victims, late, held, saving, steps_late, len(excess))
-
-
-def _without_early_waiting(time: RankTime, others_began: float) -> RankTime:
-    """Waiting for the others' profilers to start is no excuse, if later steps can show that."""
-    if len(time.steps) < STEPS_TO_TELL_A_LATE_START or others_began <= time.start:
-        return time
-    later = copy(time)
-    later.wait = subtract(time.wait, np.array([[time.start, others_began]]))
-    return later
 
 
 def _waits_per_step(times: list[RankTime], split: Split) -> Floats:

@@ -42,13 +42,14 @@ class TrafficTable:
         for rows in split_by(self.all, self.operation, split.members):
             factor = bus_factor(split.operation_name(rows[0]), max(int(split.members[rows[0]]), 1))
             self.bus_size[rows] = split.size[rows] * factor
+        self.bus_size[np.array([each.in_doubt for each in split.calls.groups])[split.group]] = 0
 
     def timed(self, rows: Ints) -> Ints:
         """The collectives that tell a bandwidth: the matched ones, or failing that, all."""
         split = self.split
         rows = rows[(split.size[rows] > 0) & split.calls.finished[split.first[rows]]]
         matched = rows[split.ranks[rows] > 1]
-        return matched if len(matched) else rows
+        return matched[~split.untimed[matched]] if len(matched) else rows
 
     def _totals(self, rows: Ints) -> dict[str, Any]:
         split = self.split
@@ -101,7 +102,7 @@ class TrafficTable:
     def costliest(self) -> list[CollectiveResult]:
         split, calls = self.split, self.split.calls
         longest = split.wait[least_by(split.collective, -split.wait)]
-        rows = self.all[split.ranks > 1]
+        rows, time = self.all[split.ranks > 1], np.where(split.untimed, 0, split.transfer)
         rows = rows[np.argsort(-(longest + split.transfer)[rows], kind="stable")[:MOST_COLLECTIVES]]
         return [
             CollectiveResult(
@@ -116,8 +117,8 @@ class TrafficTable:
                 wait_us=round(float(self._wait[row]), 3),
                 longest_wait_us=round(float(longest[row]), 3),
                 last_rank=int(calls.rank[split.last[row]]),
-                algorithm_gbps=gbps(split.size[row], split.transfer[row]),
-                bus_gbps=gbps(self.bus_size[row], split.transfer[row]),
+                algorithm_gbps=gbps(split.size[row], time[row]),
+                bus_gbps=gbps(self.bus_size[row], time[row]),
             )
             for row in rows[np.argsort(calls.start[split.first[rows]], kind="stable")].tolist()
         ]

@@ -31,6 +31,7 @@ class Findings:
     slow_groups: dict[str, float]  # The time lost, by name.
     slow_links: dict[Pair, float]
     unseen: list[int]  # The ranks whose lost events leave most of the transfer time in doubt.
+    lingering: bool  # Whether messages that take far too long do so.
 
     def verdict(self) -> Verdict:
         window, slow = self.window, self._slow_link()
@@ -213,6 +214,13 @@ class Findings:
         window = self.window
         if self.unseen and otherwise and otherwise.kind == "communication":
             return self._waiting_unseen()
+        if self.lingering and otherwise and otherwise.kind == "communication":
+            return Verdict(
+                kind="unknown",
+                headline="a slow link can't be told from untraced work between irecv and wait()",
+                evidence=[otherwise.headline],
+                advice=[advice.FOR_SLOW_LINK[0], "name that work with record_function"],
+            )
         if any(rank.matched for rank in window.ranks):
             return None
         if any(rank.collectives for rank in window.ranks) and window.world_size > 1:

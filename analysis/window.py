@@ -67,7 +67,9 @@ def analyze_window(summaries: Sequence[RankSummary]) -> Window:
         duration_us=round(max(time.end for time in times.values()), 3),
         step_us=round(sum(each.duration_us for each in steps) / len(steps), 3) if steps else None,
         transfer_is_upper_bound=bool(
-            missing or ((split.ranks > 1) & (split.ranks < split.members)).any()
+            missing
+            or calls.lingers.any()
+            or ((split.ranks > 1) & (split.ranks < split.members)).any()
         ),
         step_results=steps,
         rank_steps=rank_steps,
@@ -80,9 +82,11 @@ def analyze_window(summaries: Sequence[RankSummary]) -> Window:
         metadata=metadata if isinstance(metadata, dict) else {},
     )
     by_name = {calls.groups[group].name: lost for group, lost in slow_groups.items()}
-    in_doubt = split.transfer[split.partial].sum() > split.transfer[split.ranks > 1].sum() / 2
-    unseen = split.lacking() if in_doubt else []
-    window.verdict = Findings(window, times, lateness, by_name, slow_links, unseen).verdict()
+    half = split.transfer[split.ranks > 1].sum() / 2
+    unseen = split.lacking() if split.transfer[split.partial].sum() > half else []
+    lingering = bool(split.transfer[split.collective[calls.lingers]].sum() > half)
+    findings = Findings(window, times, lateness, by_name, slow_links, unseen, lingering)
+    window.verdict = findings.verdict()
     return window
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..arrays import split_by
 from ..intervals import Flags, Floats, Ints
 from ..summary import POINT_TO_POINT, RankSummary
 
@@ -21,6 +22,7 @@ HOST_BACKENDS = frozenset({"gloo", "mpi"})
 DEVICE_TOLERANCE_US = 20.0
 HOST_TOLERANCE_US = 100.0
 HOST_JITTER_US = 1000.0  # A scheduler moves the ends of gloo's calls by this much.
+FAR_APART_US = 10_000.0  # A busy scheduler rarely parts the ends of one collective by more.
 CLOCK_DRIFT = 20e-6
 LARGEST_DRIFT_US = 500.0
 
@@ -34,6 +36,7 @@ class Group:
     size: int | None
     description: str | None = None
     inferred: bool = False
+    in_doubt: bool = False  # Its calls fit smaller groups in lockstep just as well.
 
 
 class Calls:
@@ -73,6 +76,15 @@ class Calls:
         # gloo starts to time a message once it is on its way, so it may have arrived by then.
         issued = [call.start if call.issued is None else call.issued for call in records]
         self._head_start: Floats = np.where(self.paired & self.on_host, self.start - issued, 0.0)
+        # gloo times an isend or irecv until its wait(), which returns at once if the message is
+        # through. Such a call is `held`: its end says nothing about the message.
+        self.resumed: Floats = np.zeros(len(records))  # How long its thread did other things.
+        for rank, rows in self.of_rank.items():
+            if len(rows := rows[self.paired[rows] & self.on_host[rows]]):
+                self.resumed[rows] = self._busy_for(self.summaries[rank], rows)
+        self.held: Flags = self.duration - self.resumed < np.minimum(self.resumed, HOST_JITTER_US)
+        # Sends and receives that take far too long, for a reason that no trace shows.
+        self.lingers: Flags = np.zeros(len(records), dtype=np.bool_)
         self.rooted = self.is_any(ROOTED)
         self.synchronous: Flags = ~self.paired & ~self.rooted
         self.sends, self.receives = self.is_any({"send"}), self.is_any({"recv"})
@@ -85,6 +97,23 @@ class Calls:
 
         self.groups: list[Group] = []
         self.group: Ints = np.full(len(records), UNKNOWN, dtype=np.int64)
+
+    def _busy_for(self, summary: RankSummary, rows: Ints) -> Floats:
+        """How long after each call's start the last work or message inside it ended."""
+        spans = np.array([(s.start, s.end) for s in summary.spans if s.kind == "host"])
+        work = np.concatenate((summary.compute, spans.reshape(-1, 2)))
+        busy = np.zeros(len(rows))
+        for lane in split_by(np.arange(len(rows)), self.lane[rows]):
+            starts, ends = self.start[rows[lane]], self.end[rows[lane]]
+            inner = np.concatenate((work, np.column_stack((starts, ends)), [[-np.inf] * 2]))
+            last = np.sort(inner[:, 1])
+            last = last[np.searchsorted(last, ends) - 1]
+            busy[lane] = np.maximum(last - starts, 0)
+        return busy
+
+    def moment(self, rows: Ints) -> Floats:
+        """When a call that waited for these would end: a held one lets it go as it starts."""
+        return np.where(self.held[rows], self.start[rows], self.end[rows])
 
     def is_any(self, operations: Iterable[str]) -> Flags:
         wanted = set(operations)

@@ -1,4 +1,8 @@
-"""Put all ranks on one clock. A collective ends at nearly the same moment on all of its ranks."""
+"""Put all ranks on one clock. A collective ends at nearly the same moment on all of its ranks.
+
+The best shift is the one under which the most calls meet a partner's and their ends agree best.
+It replaces the host's own clock only if that cannot explain those calls as well.
+"""
 
 from __future__ import annotations
 
@@ -8,25 +12,33 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import labels, least_by, median
-from ..intervals import Floats, Ints
-from .calls import HOST_JITTER_US, UNKNOWN, Calls
+from ..arrays import labels, least_by, median, split_by
+from ..intervals import Flags, Floats, Ints
+from .calls import HOST_JITTER_US, HOST_TOLERANCE_US, UNKNOWN, Calls
 from .groups import Groups
 
 SAMPLED_CALLS = 256  # Of a rank's calls, those that judge a proposed shift...
 PROPOSING_CALLS = 32  # ...and those that propose shifts,
 PROPOSAL_REACH = 48  # each from this many calls of the partner on either side.
 PROPOSALS = 6
-FAR_US = 1e6
+FAR_US = 1e6  # No rank lags by more than this, or the length of its trace.
+THREADS_PER_GROUP = 2  # Gloo starts them when the group is made.
+# A pair of calls that end at the same moment scores this. Each factor of e between their ends
+# costs 1, so a call more outweighs ends that agree a little better.
+FULL_SCORE = 8.0
+TRUST_IN_CLOCKS = 3.0  # The host's clock starts with this score, which is less than one call's.
+TRUST_IN_ONE_HOST = 0.5  # Ranks that name one host share its clock if it explains this share.
 
 
 class Fit(NamedTuple):
-    """How well a shift makes one rank's calls meet a partner's."""
+    """The calls of one rank that meet a partner's under a shift, and the ones that they meet."""
 
-    score: float
-    met: int
+    score: float  # With the calls that are likeliest to be shared counted more.
+    plain_score: float
     shift: float
     partner: int
+    mine: Ints
+    theirs: Ints
 
 
 class Clocks:
@@ -38,6 +50,8 @@ class Clocks:
         # A send answers a receive, so each call seeks a key that may differ from its own.
         self._key, self._sought = (2 * _keys(calls) + way for way in (calls.sends, calls.receives))
         self._weight = np.ones(len(calls.all))
+        # Where a call's group is open: how closely it ends with a subgroup's on the hosts' clocks.
+        self._rival = np.full(len(calls.all), np.nan)
         self._rows = {rank: rows[calls.finished[rows]] for rank, rows in calls.of_rank.items()}
         self._circles = {rank: self._circles_of(rank) for rank in calls.summaries}
         self._anchors: dict[Hashable, int] = {}  # The first aligned rank of each circle.
@@ -101,68 +115,65 @@ class Clocks:
         calls, rows = self._calls, _spread(rows, SAMPLED_CALLS)
         expected = self._expected_shift(rank)
         guessing = bool((calls.group[rows] == UNKNOWN).any())
-        subgroups = guessing and len(set(self._groups.choices(rank))) > 1
-        if subgroups and calls.on_host[rows].all():
-            # Equal calls in other subgroups would vote for a false shift. The first threads
-            # are the first group's, which is the one most likely to hold all ranks.
-            lanes = sorted(set(calls.lane[rows].tolist()), key=lambda each: lane_order(calls, each))
-            self._weight[rows[(calls.lane[rows, None] == lanes[:2]).any(axis=1)]] *= 20
-
-        fits: list[Fit] = []
-        for partner in self._partners(rank, guessing):
+        if guessing and len(set(self._groups.choices(rank))) > 1 and calls.on_host[rows].all():
+            self._discount_subgroups(rank, rows)
+        partners, fits = self._partners(rank, guessing), list[Fit]()
+        if partners and calls.summaries[rank].host in self._host_offsets:
+            unshifted = self._fit(rows, partners[0], expected).plain_score
+            if unshifted >= TRUST_IN_ONE_HOST * FULL_SCORE * len(rows):
+                return expected  # No shift could outscore it, so none is sought.
+        for partner in partners:
             fits += [self._fit(rows, partner, shift) for shift in self._proposals(rows, partner)]
-            if fits and max(fits).score > 0.6 * self._weight[rows].sum():
+            if any(fit.score > 0.6 * FULL_SCORE * self._weight[rows].sum() for fit in fits):
                 break
-        if not fits:
+        if not any(fit.score for fit in fits):
             return None
-        best = max(fits, key=lambda fit: (round(fit.score, 6), -abs(fit.shift - expected)))
-        stands = self._expectation_stands(rank, rows, best, subgroups)
+        # Where ends agree equally well but for chance, the shift that pairs more calls wins.
+        least = max(fit.score for fit in fits) - _chance(rows)
+        best = max(
+            (fit for fit in fits if fit.score >= least),
+            key=lambda fit: (len(fit.mine), round(fit.score, 6), -abs(fit.shift - expected)),
+        )
+        judges = partners if guessing else [best.partner]
+        stands = any(self._explains(rows, each, expected, best) for each in judges)
         return expected if stands else self._refine(rows, best)
 
-    def _expectation_stands(self, rank: int, rows: Ints, best: Fit, subgroups: bool) -> bool:
-        """Whether to believe the host's clock over the best fit, which may be chance."""
-        calls, expected = self._calls, self._expected_shift(rank)
-        mine, theirs = calls.summaries[rank], calls.summaries[best.partner]
-        same_host, meeting = mine.host in self._host_offsets, calls.synchronous[rows[0]]
-        if same_host and (subgroups or not meeting):
-            # These calls need not overlap, so only a good fit far away refutes a shared clock.
-            far = abs(best.shift - expected) > max(mine.duration, theirs.duration, FAR_US)
-            return not far or best.met < len(rows) / 2
-        if subgroups and calls.on_host[rows].all() and self._fits_as_it_is(rows, best, expected):
-            return True
-        within_noise = calls.on_host[rows[0]] and abs(best.shift - expected) < HOST_JITTER_US
-        if not same_host and not within_noise and (meeting or self._is_telling(rows, best)):
-            return False
-        if not meeting and (gap := self._step_gap(rank, best.partner)) is not None:
-            # A receiver that is always late looks like a clock that is ahead, but its steps don't.
-            steps_off = abs(gap + self.shifts[best.partner] - expected)
-            if steps_off < 0.1 * abs(best.shift - expected):
-                return True
-        return self._fit(rows, best.partner, expected).met >= 0.95 * best.met
-
-    def _fits_as_it_is(self, rows: Ints, best: Fit, expected: float) -> bool:
-        """Whether calls end together unshifted too. The best fit may then pair two groups."""
-        unshifted, shifted = (
-            self._ending_together(rows, best.partner, shift) for shift in (expected, best.shift)
-        )
-        return unshifted > 0 and unshifted >= 0.8 * shifted
-
-    def _ending_together(self, rows: Ints, partner: int, shift: float) -> int:
-        mine, theirs = self._nearest(rows, partner, shift)
-        gaps = self._calls.end_gap(mine, theirs, shift - self.shifts[partner])
-        return int(np.count_nonzero(gaps < HOST_JITTER_US))
-
-    def _is_telling(self, rows: Ints, fit: Fit) -> bool:
-        """Whether calls end together although sometimes one side waited and sometimes the other.
-
-        If one side is always the shorter, it may just as well be leaving early.
-        """
+    def _discount_subgroups(self, rank: int, rows: Ints) -> None:
+        """Equal calls in other subgroups would vote for a false shift."""
         calls = self._calls
-        mine, theirs = self._nearest(rows, fit.partner, fit.shift)
-        gaps = calls.end_gap(mine, theirs, fit.shift - self.shifts[fit.partner])
-        longer = (calls.duration[mine] - calls.duration[theirs])[gaps <= calls.tolerance[mine]]
-        margin = calls.tolerance[rows].max()
-        return len(longer) > len(mine) / 2 and longer.min() < -margin and longer.max() > margin
+        # The first threads are the first group's, which is the one most likely to hold all ranks.
+        lanes = sorted(set(calls.lane[rows].tolist()), key=lambda each: lane_order(calls, each))
+        self._weight[rows[(calls.lane[rows, None] == lanes[:2]).any(axis=1)]] *= 20
+        smaller = {calls.groups[each].ranks for each in self._groups.choices(rank)}
+        for members in smaller - {max(smaller, key=len)}:
+            for mate in [m for m in members if m != rank and len(self._rows.get(m, ()))][:1]:
+                shift = self._expected_shift(rank) - self._expected_shift(mate)
+                self._rival[rows] = np.fmin(self._rival[rows], self._nearest(rows, mate, shift)[1])
+
+    def _explains(self, rows: Ints, partner: int, expected: float, best: Fit) -> bool:
+        """Whether the host's clock accounts for the calls as well as the best shift does."""
+        calls, shift = self._calls, expected - self.shifts[partner]
+        summary = calls.summaries[int(calls.rank[rows[0]])]
+        one_host = summary.host in self._host_offsets
+        gaps = self._nearest(rows, partner, shift)[1]
+        gaps = np.maximum(gaps - HOST_JITTER_US * calls.on_host[rows], 0)
+        if partner == best.partner and abs(best.shift - expected) < max(summary.duration, FAR_US):
+            loose = ~calls.synchronous[best.mine]  # These calls need not end together.
+            if loose.any() and not one_host:
+                # A receiver that is always late looks like a clock that is ahead. Its steps don't.
+                steps = self._step_gap(summary.rank or 0, partner)
+                in_step = steps is not None and abs(steps - shift) < abs(best.shift - expected) / 10
+                loose &= _could_end_apart(calls, best, shift, in_step)
+            gaps[np.searchsorted(rows, best.mine[loose])] = 0
+        if one_host:
+            score = self._scores(rows, np.fmin(gaps, self._rival[rows])).sum()
+            return bool(score >= TRUST_IN_ONE_HOST * best.plain_score)
+        # The allowance for jitter makes up for no unpaired call, unless it may be another group's.
+        apart = calls.end_gap(best.mine, best.theirs, best.shift - self.shifts[best.partner])
+        exact = np.count_nonzero(apart <= calls.tolerance[best.mine])
+        if exact > np.count_nonzero(gaps < np.inf) and np.isnan(self._rival[rows]).all():
+            return self._fit(rows, partner, expected).score > best.score + _chance(rows)
+        return bool(self._scores(rows, gaps).sum() + TRUST_IN_CLOCKS >= best.plain_score)
 
     def _partners(self, rank: int, guessing: bool) -> list[int]:
         partners = [self._anchors[each] for each in self._circles[rank] if each in self._anchors]
@@ -189,41 +200,76 @@ class Clocks:
         if gap is not None:
             own, other = calls.step[rows, None], calls.step[near]
             alike &= (own == other) | (own < 0) | (other < 0) | (calls.sequence[near] >= 0)
-        shifts = (calls.end[near] - calls.end[rows, None])[alike]
+        shifts = (calls.moment(near) - calls.moment(rows[:, None]))[alike]
         if not len(shifts):
             return []
         weights = np.broadcast_to(self._weight[rows, None], alike.shape)[alike]
         peaks = _peaks(shifts, weights, float(calls.tolerance[rows].max()), rough)
         return [peak + self.shifts[partner] for peak in peaks]
 
-    def _nearest(self, rows: Ints, partner: int, shift: float) -> tuple[Ints, Ints]:
-        """The calls that meet one of the partner's under this shift, and the ones they meet."""
-        calls, shift = self._calls, shift - self.shifts[partner]
+    def _nearest(self, rows: Ints, partner: int, shift: float) -> tuple[Ints, Floats]:
+        """For each call, the partner's that it meets and the gap between their ends, or inf."""
+        calls = self._calls
         near, alike = calls.neighbours(rows, self._rows[partner], self._key, 1, shift, self._sought)
-        alike &= calls.meet(rows[:, None], near, shift)
-        choice = np.where(alike, calls.end_gap(rows[:, None], near, shift), np.inf).argmin(axis=1)
-        met = alike.any(axis=1)
-        mine, theirs = rows[met], near[met, choice[met]]
-        once = least_by(theirs, calls.end_gap(mine, theirs, shift))
-        return mine[once], theirs[once]
+        mine = rows[:, None]
+        gaps = np.where(
+            alike & calls.meet(mine, near, shift), calls.end_gap(mine, near, shift), np.inf
+        )
+        theirs, gaps = near[np.arange(len(rows)), gaps.argmin(axis=1)], gaps.min(axis=1)
+        once, kept = least_by(theirs, gaps), np.full(len(rows), np.inf)
+        # A call that ended unseen agrees with any end that it overlaps.
+        kept[once] = gaps[once]
+        kept[(calls.held[rows] | calls.held[theirs]) & (kept < np.inf)] = 0
+        return theirs, kept
+
+    def _scores(self, rows: Ints, gaps: Floats) -> Floats:
+        scores = np.maximum(FULL_SCORE - np.log1p(10 * gaps / self._calls.tolerance[rows]), 1)
+        return np.where(gaps < np.inf, scores, 0)
 
     def _fit(self, rows: Ints, partner: int, shift: float) -> Fit:
-        mine, theirs = self._nearest(rows, partner, shift)
-        closeness = self._calls.closeness(mine, theirs, shift - self.shifts[partner])
-        score = float((self._weight[mine] * (0.2 + 0.8 * closeness)).sum())
-        return Fit(score, len(theirs), shift, partner)
+        calls = self._calls
+        theirs, gaps = self._nearest(rows, partner, shift - self.shifts[partner])
+        if (self._rival[rows] < np.inf).any():
+            lanes = split_by(np.arange(len(rows)), calls.lane[rows])
+            for lane in lanes if len(lanes) > THREADS_PER_GROUP else [np.arange(len(rows))]:
+                if ends_worse(gaps[lane], self._rival[rows[lane]]):
+                    gaps[lane] = np.inf  # This thread serves a subgroup without the partner.
+        met, scores = gaps < np.inf, self._scores(rows, gaps)
+        weighted = float(self._weight[rows] @ scores)
+        return Fit(weighted, float(scores.sum()), shift, partner, rows[met], theirs[met])
 
     def _refine(self, rows: Ints, fit: Fit) -> float:
-        calls = self._calls
-        mine, theirs = self._nearest(rows, fit.partner, fit.shift)
-        shifts = calls.end[theirs] - calls.end[mine] + self.shifts[fit.partner]
+        calls, mine, theirs = self._calls, fit.mine, fit.theirs
+        shifts = calls.moment(theirs) - calls.moment(mine) + self.shifts[fit.partner]
         shorter = np.minimum(calls.duration[mine], calls.duration[theirs])
         slack = calls.tolerance[mine] + np.where(calls.on_host[mine], 0.5 * shorter, 0)
         close = np.abs(shifts - fit.shift) <= slack
         if not close.any():
             return fit.shift
         refined = median(shifts[close & (self._weight[mine] == self._weight[mine][close].max())])
-        return refined if self._fit(rows, fit.partner, refined).met >= fit.met else fit.shift
+        return (
+            refined if len(self._fit(rows, fit.partner, refined).mine) >= len(mine) else fit.shift
+        )
+
+
+def ends_worse(gaps: Floats, rival: Floats) -> bool:
+    """Whether a thread's calls end far less closely with some ranks' than with their rivals'."""
+    return bool(np.sort(gaps)[len(gaps) // 2] > 3 * median(rival) + HOST_TOLERANCE_US)
+
+
+def _chance(rows: Ints) -> float:
+    """By how much the scores of two equally good fits of these calls can differ."""
+    return float(np.sqrt(len(rows)))
+
+
+def _could_end_apart(calls: Calls, fit: Fit, shift: float, in_step: bool) -> Flags:
+    """Whether the call that ends first under `shift` may have left its data in a buffer."""
+    ahead = calls.end[fit.mine] + shift < calls.end[fit.theirs]
+    first, second = np.where(ahead, fit.mine, fit.theirs), np.where(ahead, fit.theirs, fit.mine)
+    left, taken, slack = calls.duration[first], calls.duration[second], calls.tolerance[first]
+    brief = calls.held[first] | (left <= taken + slack + HOST_JITTER_US * calls.on_host[first])
+    found = calls.held[second] | (taken <= 10 * (left + slack)) | in_step
+    return np.asarray(brief & (calls.rooted[first] | (calls.sends[first] & found)))
 
 
 def lane_order(calls: Calls, lane: int) -> tuple[int, str]:
@@ -256,12 +302,14 @@ def _peaks(values: Floats, weights: Floats, width: float, likely: float) -> list
     """The centres of the heaviest clusters; among equals, those nearest to `likely`."""
     order = np.argsort(values)
     values, totals = values[order], np.append(0.0, np.cumsum(weights[order]))
-    low, high = np.searchsorted(values, values - width), np.searchsorted(values, values + width)
-    mass = np.round(totals[high] - totals[low], 6)
-    peaks: list[float] = []
-    for index in np.lexsort((np.abs(values - likely), -mass))[: PROPOSALS * PROPOSING_CALLS]:
-        if all(abs(values[index] - peak) > width for peak in peaks):
-            peaks.append(median(values[low[index] : high[index]]))
-            if len(peaks) == PROPOSALS:
-                break
+    mass = np.zeros(len(values))
+    # Narrow clusters count again, or calls that recur quickly would blur into one another.
+    for reach in (width, width / 4):
+        low, high = np.searchsorted(values, values - reach), np.searchsorted(values, values + reach)
+        mass += np.round(totals[high] - totals[low], 6) / reach
+    order = np.lexsort((np.abs(values - likely), -mass))[: PROPOSALS * PROPOSING_CALLS]
+    order, peaks = order[mass[order] >= mass.max() / 2], list[float]()
+    while len(order) and len(peaks) < PROPOSALS:
+        peaks.append(median(values[low[order[0]] : high[order[0]]]))
+        order = order[np.abs(values[order] - peaks[-1]) > width / 2]
     return peaks

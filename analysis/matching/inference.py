@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from itertools import accumulate
 
@@ -9,16 +10,14 @@ import numpy as np
 
 from ..arrays import labels, split_by
 from ..intervals import Flags, Floats, Ints
-from .calls import UNKNOWN, Calls
-from .clocks import lane_order
+from .calls import FAR_APART_US, HOST_JITTER_US, UNKNOWN, Calls
+from .clocks import THREADS_PER_GROUP, ends_worse, lane_order
 from .groups import Groups
 
-THREADS_PER_GROUP = 2  # Gloo starts them when the group is made.
 SAMPLED_PEERS = 8
 # A collective of a large group also fits each subgroup, so the larger wins unless it fits worse.
 SIZE_BONUS = 0.15
 CLOSENESS_BONUS = 0.02
-FAR_APART_US = 10_000.0  # A busy scheduler rarely parts the ends of one collective by more.
 
 
 def infer_groups(calls: Calls, groups: Groups) -> None:
@@ -40,6 +39,10 @@ def infer_groups(calls: Calls, groups: Groups) -> None:
         for _ in range(2):  # The second round hears what the later ranks decided.
             for rank, rows in undecided.items():
                 vote.decide(rank, rows)
+        for rows in split_by(calls.all[unnamed & (calls.group >= 0)], calls.group):
+            calls.groups[calls.group[rows[0]]].in_doubt = bool(
+                (vote.doubts[rows] == calls.group[rows]).all()
+            )
     if len(calls.summaries) > 2:
         on_device = undeclared & calls.synchronous & ~calls.on_host
         for rows in split_by(calls.all[on_device], key):
@@ -59,11 +62,13 @@ class _Vote:
         self._counts = {
             rank: Counter(self._key_in_step[rows].tolist()) for rank, rows in calls.of_rank.items()
         }
+        self.doubts = np.full(len(calls.all), UNKNOWN)  # The group, where a smaller one fits too.
         self._present: dict[int, list[int]] = {}
 
     def decide(self, rank: int, rows: Ints) -> None:
         calls, choices = self._calls, self._groups.choices(rank)
-        fit = np.array([self._fit(rank, rows, group) for group in choices])
+        fits = [self._fit(rank, rows, group) for group in choices]
+        fit, gaps, least = (np.array(each) for each in zip(*fits, strict=True))
         lanes = set(calls.lane[rows].tolist())
         threads = bool(calls.on_host[rows].all()) and len(lanes) > THREADS_PER_GROUP
         # A thread serves one group. A stream may serve many, so there the kind of call counts too.
@@ -78,14 +83,31 @@ class _Vote:
             loss = scores.max(axis=1) - scores[np.arange(len(parts)), ordered]
             if loss @ [len(part) for part in parts] < 0.25 * len(rows):  # Thread ids can wrap.
                 chosen = ordered
+        # Subgroups in lockstep fit their parent too, unless each group's threads are seen.
+        seen = math.ceil(len(lanes) / THREADS_PER_GROUP)
+        open_to_doubt = calls.on_host[rows].all() and seen < len(choices)
         for part, choice in zip(parts, chosen, strict=True):
+            for other in range(len(choices)) if open_to_doubt else ():
+                parent, child = (calls.groups[choices[each]] for each in (choice, other))
+                # A subgroup whose ranks all waited was waiting for somebody outside it.
+                waited = least[other, part] > 2 * least[choice, part] + HOST_JITTER_US
+                inside = set(child.ranks) < set(parent.ranks) and calls.synchronous[rows[part[0]]]
+                if inside and fit[other, part].mean() >= 1 and not waited.any():
+                    if ends_worse(gaps[choice, part], gaps[other, part]):
+                        choice = other
+                    else:
+                        self.doubts[rows[part]] = choices[choice]
             calls.group[rows[part]] = choices[choice]
 
-    def _fit(self, rank: int, rows: Ints, group: int) -> Floats:
-        """For each call, about 1 if no member of the group contradicts it, else about 0."""
+    def _fit(self, rank: int, rows: Ints, group: int) -> tuple[Floats, Floats, Floats]:
+        """For each call, about 1 if no member of the group contradicts it, else about 0.
+
+        Also how far from it the members' calls end on average, and the shortest of them all.
+        """
         calls, size = self._calls, self._sizes[group]
         peers = self._peers(rank, group)
         fits, closeness = np.ones(len(rows), dtype=np.bool_), np.zeros(len(rows))
+        gaps, least = np.zeros(len(rows)), calls.duration[rows]
         own_counts, kinds = self._counts[rank], self._key_in_step[rows].tolist()
         for peer in peers:
             near, alike = calls.neighbours(rows, calls.of_rank[peer], self._key, 2)
@@ -95,10 +117,14 @@ class _Vote:
             lost = np.array([self._counts[peer][kind] < own_counts[kind] for kind in kinds])
             fits &= met.any(axis=1) | (lost & alike.any(axis=1))
             closeness += (met * calls.closeness(rows[:, None], near)).max(axis=1) / len(peers)
+            apart = np.where(met, calls.end_gap(rows[:, None], near), FAR_APART_US)
+            gaps += apart.min(axis=1) / len(peers)
+            nearest = near[np.arange(len(rows)), apart.argmin(axis=1)]
+            least = np.minimum(least, np.where(met.any(axis=1), calls.duration[nearest], np.inf))
         if not peers:  # Nothing speaks for it or against it.
-            return np.full(len(rows), 0.5)
+            return np.full(len(rows), 0.5), gaps, least
         bonus = SIZE_BONUS * np.log(size) / np.log(calls.world_size + 1)
-        return np.asarray(fits + bonus + CLOSENESS_BONUS * closeness)
+        return fits + bonus + CLOSENESS_BONUS * closeness, gaps, least
 
     def _run_together(self, first: Ints, second: Ints) -> Flags:
         """A long wait overlaps the calls of other groups too, but does not end with them."""

@@ -13,8 +13,9 @@ from .calls import UNKNOWN, Calls
 from .clocks import Clocks
 from .groups import Groups, drop_false_sequences, resolve_peers
 from .inference import infer_groups
+from .late_start import start_together
 from .leftovers import join_leftovers
-from .messages import end_with_the_message, match_messages
+from .messages import keep_to_the_message, match_messages
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Matching:
     collective: Ints  # For each call, a number from 0 that it shares with its counterparts.
     shifts: dict[int, float]  # Add to a time of the rank's summary.
     offsets: dict[int, float | None]
+    late_starts: dict[int, float]  # What was taken out for profilers that started late.
 
 
 def match(summaries: Sequence[RankSummary]) -> Matching:
@@ -52,5 +54,6 @@ def match(summaries: Sequence[RankSummary]) -> Matching:
     match_messages(calls, leader)
     join_leftovers(calls, leader)
     collective = labels(leader)
-    end_with_the_message(calls, collective)
-    return Matching(calls, collective, shifts, clocks.offsets)
+    keep_to_the_message(calls, collective)
+    late_starts = start_together(calls, collective, shifts)
+    return Matching(calls, collective, shifts, clocks.offsets, late_starts)

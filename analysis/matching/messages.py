@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import least_by, split_by
+from ..arrays import split_by
 from ..intervals import Flags, Ints
 from .align import align_by_order
-from .calls import HOST_JITTER_US, HOST_TOLERANCE_US, UNKNOWN, Calls
+from .calls import FAR_APART_US, HOST_JITTER_US, HOST_TOLERANCE_US, UNKNOWN, Calls
+
+SLOWEST_BYTES_PER_US = 100.0  # A healthy link does no worse than gigabit Ethernet.
 
 
 class Legs(NamedTuple):
@@ -59,24 +61,28 @@ def match_messages(calls: Calls, leader: Ints) -> None:
                 _merge(calls, leader, members, sent[found], receive)
 
 
-def end_with_the_message(calls: Calls, collective: Ints) -> None:
-    """Gloo times an isend or irecv until it is waited for, which may be after another one's wait.
-
-    Where a thread has several open, each is taken to end when its other side had.
-    """
+def keep_to_the_message(calls: Calls, collective: Ints) -> None:
+    """Take what a thread did between an isend or irecv and its wait() out of the call."""
     rows = calls.all[calls.paired & calls.on_host & (np.bincount(collective)[collective] == 2)]
-    if not len(rows):
-        return
-    first_end = calls.end[least_by(collective, calls.end)][collective]
-    last_start = calls.start[least_by(collective, -calls.start)][collective]
-    for own in split_by(calls.all[calls.paired & calls.on_host], calls.rank, calls.lane):
-        own = own[np.argsort(calls.end[own])]
-        behind_another = own[1:][calls.end[own[:-1]] > calls.start[own[1:]]]
-        held = np.intersect1d(behind_another, rows)
-        done = np.maximum(first_end[held], last_start[held])
-        late = calls.end[held] - done > HOST_JITTER_US
-        calls.end[held[late]] = done[late] + HOST_TOLERANCE_US
-    calls.duration[rows] = calls.end[rows] - calls.start[rows]
+    pairs = rows[np.argsort(collective[rows], kind="stable")].reshape(-1, 2)
+    own, other = pairs.ravel(), pairs[:, ::-1].ravel()
+    began = np.maximum(calls.start[own], calls.start[other])
+    done = np.where(calls.held[other], began, np.maximum(calls.end[other], began))
+    # Work need not be traced. But no send outlasts its receive, and inside a host no message
+    # stays on its way for long. Between hosts it may, in the buffers of a slow link.
+    tail = calls.end[own] - np.maximum(calls.end[other], began)
+    lingers = calls.receives[own] & ~calls.held[own] & (tail > FAR_APART_US + done - began)
+    hosts = [[calls.summaries[rank].host for rank in each] for each in calls.rank[pairs].tolist()]
+    one_host = np.repeat(np.array([a is not None and a == b for a, b in hosts], np.bool_), 2)
+    calls.lingers[own] = lingers & ~one_host
+    calls.held[own] |= (lingers & one_host) | (calls.sends[own] & (tail > HOST_JITTER_US))
+    cut = np.minimum(calls.end[own], done + HOST_TOLERANCE_US)
+    calls.start[own] = np.minimum(calls.start[own] + calls.resumed[own], began)
+    calls.end[own] = np.where(calls.held[own], cut, calls.end[own])
+    calls.duration[own] = calls.end[own] - calls.start[own]
+    # If both ends worked untraced, only the size shows that the message cannot have needed so long.
+    needed = np.where(calls.size[own] > 0, calls.size[own] / SLOWEST_BYTES_PER_US, np.inf)
+    calls.lingers[own] |= calls.sends[own] & (calls.end[own] - began > FAR_APART_US + needed)
 
 
 def _merge(calls: Calls, leader: Ints, members: dict[int, list[int]], *rows: int) -> None:

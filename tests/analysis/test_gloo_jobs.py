@@ -41,8 +41,6 @@ def waited(window, waiter, cause, field="wait_us"):
 def test_the_delayed_rank_is_found(windows, scenario, late, victims):
     if scenario == "fsdp":
         need_pinned_torch("has no FSDP on a CPU")
-    if scenario == "ring":
-        need_pinned_torch("names no host, and sends alone cannot tell a lag from a clock offset")
     window = windows[scenario]
     assert window.straggler.rank == late
     assert "planted" in [each.name for each in window.straggler.doing]

@@ -87,31 +87,6 @@ def test_one_long_pause_is_named_as_such(tmp_path):
     assert "it was late in 1 of 4 steps" in window.verdict.evidence
 
 
-@pytest.mark.parametrize("steps", [1, 3])
-def test_a_profiler_that_started_late_is_no_straggler(steps, tmp_path):
-    job = Job(2, "gloo", noise=0.01)
-    job.work(0, None, extra={1: 900_000})
-    for _ in range(steps):
-        with job.step():
-            job.work(5000)
-            job.collective()
-    assert window_of(job, tmp_path).straggler is None
-
-
-@pytest.mark.parametrize("late_start", [200_000, 280_000])
-def test_waiting_for_another_ranks_profiler_does_not_hide_a_straggler(late_start, tmp_path):
-    job = Job(2, "gloo", noise=0.01)
-    job.work(0, None, extra={0: late_start})
-    for _ in range(3):
-        with job.step():
-            job.collective()
-            job.work(5000, extra={1: 200_000})
-            job.collective()
-    window = window_of(job, tmp_path)
-    assert window.straggler.rank == 1
-    assert window.verdict.saving_us_per_step == pytest.approx(200_000, rel=0.02)
-
-
 def test_traces_without_step_markers(tmp_path):
     job = data_parallel(steps=6, delays={3: 6000}, noise=0.02)
     job.steps.clear()

@@ -1,0 +1,95 @@
+"""Profilers start at different moments. Replay the window as if they had started together.
+
+The ranks that started first wait for the others, and a slow rank hides behind that wait. In the
+replay each rank works as long as it did, and each collective begins when its last rank is there.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from msgspec.structs import replace
+
+from ..arrays import least_by, split_by
+from ..intervals import Floats, Ints, union
+from ..summary import RankSummary, Span, Step
+from .calls import Calls
+
+TOGETHER_US = 10_000.0  # Ranks begin any step this far apart, with or without a profiler.
+
+
+def start_together(calls: Calls, collective: Ints, shifts: dict[int, float]) -> dict[int, float]:
+    """Move the calls, summaries and shifts in place. Return how late the late ranks started."""
+    matched = np.bincount(collective)[collective] > 1
+    late = _late_starts(calls, calls.all[matched], shifts)
+    if max(late.values(), default=0) <= TOGETHER_US:
+        return {}
+    # From the moment at which its last rank arrives, a collective's ranks move together.
+    full = calls.start[least_by(collective, -calls.start)][collective]
+    meets = matched & (calls.synchronous | calls.receives | (calls.end >= full))
+    # `moves` has a place for the time after each call, and one for each rank's beginning.
+    moves = np.append(np.zeros(len(full)), [-each for each in late.values()])
+    before, turns = calls.all.copy(), {}
+    for place, (rank, rows) in enumerate(calls.of_rank.items(), len(full)):
+        met = rows[meets[rows]]
+        turns[rank] = np.append(place, met[np.argsort(full[met])])
+        before[rows] = turns[rank][np.searchsorted(full[turns[rank][1:]], calls.start[rows])]
+    for rows in split_by(calls.all[matched], full, collective):
+        moves[rows] = (calls.start[rows] + moves[before[rows]]).max() - full[rows[0]]
+    start = calls.start + moves[before]
+    end = np.maximum(calls.end + moves[np.where(meets, calls.all, before)], start)
+    if np.abs(end - start - calls.duration).max() <= TOGETHER_US:
+        return {}  # The late ranks share no calls with the early ones.
+
+    origin = min(shifts[rank] - late[rank] for rank in late)
+    calls.start, calls.end, calls.duration = start - origin, end - origin, end - start
+    for rank, turn in turns.items():
+        # The shift stays true for the end of the trace, which is most of it.
+        cuts, last = full[turn[1:]] - shifts[rank], float(moves[turn[-1]])
+        calls.summaries[rank] = _moved(calls.summaries[rank], cuts, moves[turn] - last)
+        shifts[rank] += last - origin
+    return {rank: time for rank, time in late.items() if time > TOGETHER_US}
+
+
+def _late_starts(calls: Calls, matched: Ints, shifts: dict[int, float]) -> dict[int, float]:
+    """How much later than the first each rank began, beyond its lag in any other step."""
+    steps = [{each.number: each for each in summary.steps} for summary in calls.summaries.values()]
+    firsts, shift = {min(each, default=None) for each in steps}, [shifts[r] for r in calls.of_rank]
+    if len(firsts) > 1 or not len(matched):
+        return {}
+    began = np.array([each[min(each)].start if each else 0.0 for each in steps]) + shift
+    first = matched[calls.start[matched].argmin()]
+    if None in firsts:
+        # Such traces can begin anywhere in a job that runs on, and then nobody waits for them.
+        stood_still = calls.start[first] < began.max() and calls.start[first] == calls.start.min()
+    else:
+        stood_still = calls.step[first] >= 0  # Or a device was still busy with earlier steps.
+    if not stood_still or np.ptp(began) <= TOGETHER_US:
+        return {}
+    # A rank that ends its steps late, as a slow optimizer makes it, begins them late too.
+    if shared := sorted(set.intersection(*map(set, steps))):
+        ends = np.array([[each[number].end for each in steps] for number in shared]) + shift
+        for at, rows in enumerate(calls.of_rank.values()):
+            rows = rows[np.isin(calls.step[rows], shared)]
+            np.maximum.at(ends[:, at], np.searchsorted(shared, calls.step[rows]), calls.end[rows])
+        began -= np.sort(ends - ends.min(axis=1, keepdims=True), axis=0)[(len(shared) - 1) // 2]
+    return dict(zip(calls.of_rank, (began - began.min()).tolist(), strict=True))
+
+
+def _moved(summary: RankSummary, cuts: Floats, moves: Floats) -> RankSummary:
+    """`moves` has what to add before the first cut, and after each."""
+
+    def move(times: Floats | list[tuple[float, float]], waits: bool = True) -> Floats:
+        """What can hold a wait stretches and shrinks with it. Compute keeps its length."""
+        pairs = np.reshape(times, (-1, 2))
+        moved = pairs + moves[np.searchsorted(cuts, pairs if waits else pairs[:, :1])]
+        return np.asarray(np.maximum.accumulate(moved, axis=1))
+
+    steps = move([(each.start, each.end) for each in summary.steps]).tolist()
+    spans = move([(each.start, each.end) for each in summary.spans]).tolist()
+    return replace(
+        summary,
+        steps=[Step(each.number, *at) for each, at in zip(summary.steps, steps, strict=True)],
+        spans=[Span(s.kind, s.name, *at) for s, at in zip(summary.spans, spans, strict=True)],
+        compute=union(*move(summary.compute, waits=False).T),
+        phases={name: union(*move(each).T) for name, each in summary.phases.items()},
+    )
