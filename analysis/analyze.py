@@ -11,6 +11,7 @@ from .errors import InputError
 from .machine import Probe, ProbeSource, add_machine_share, load_probe
 from .reader.discovery import find_traces
 from .results import Analysis, Unreadable
+from .secrets import url_without_credentials, without_credentials
 from .summary import RankSummary
 from .window import analyze_window
 from .windows import split_windows
@@ -53,7 +54,9 @@ def analyze(
         progress(0, len(files))
     with closing(read_all(files, executor)) as outcomes:  # Ends the workers on Ctrl-C too.
         for done, outcome in enumerate(outcomes, 1):
+            outcome.path = url_without_credentials(outcome.path)
             if isinstance(outcome, Unreadable):
+                outcome.reason = without_credentials(outcome.reason)
                 unreadable.append(outcome)
             else:
                 summaries.append(outcome)

@@ -216,6 +216,10 @@ class MonitoredRun:
     def _summarise(self, state: State, progress: Progress) -> None:
         ledger, wall = self.tracker.ledger, progress.elapsed_seconds
         productive = ledger.productive_seconds(self.tracker.trains)
+        is_blind = (
+            self.tracker.trains and self._run.world_size > 1 and not self.recorder.sees_waiting
+        )
+        productive = None if is_blind else productive
         share = min(productive / wall, 1.0) if wall and productive is not None else None
         totals, communication = ledger.totals(), self.recorder.communication
         if state == "failed" and (unfinished := self.recorder.unfinished_seconds):
@@ -236,6 +240,10 @@ class MonitoredRun:
                 f"{progress.stage} {state}", wall, share, totals, communication, ledger.sections
             ):
                 info(line)
+            if is_blind:
+                info(
+                    "no productive share: without DDP, a step's waiting cannot be told from its work"
+                )
 
     def _is_abandoned(self) -> bool:
         still_running = self._still_running

@@ -10,7 +10,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from ..runtime.background import Ticker
-from ..runtime.guard import shielded
 from ..runtime.log import info
 from ..runtime.profiling.agenda import Agenda, Offer
 from ..runtime.profiling.exchange import Courier
@@ -21,6 +20,7 @@ from ..runtime.profiling.settings import Settings
 from ..runtime.profiling.windows import Windows
 from ..runtime.profiling.writer import TraceWriter
 from ..runtime.run import Run
+from ..runtime.run_folder import ANSWER_SECONDS
 from ..runtime.signals import Signals
 from .closing import close_run
 
@@ -74,8 +74,8 @@ class ProfilerRun:
         if settings.on_slowdown:
             run.signals.on_slowdown.append(self._listener.on_slowdown)
         if inbox and run.folder.is_local:  # A trigger works from the first step on.
-            with shielded(f"writing to {run.folder.location}"):
-                inbox.beat()
+            run.folder.writer.submit(inbox.beat, ANSWER_SECONDS)
+            run.folder.writer.wait(1.0)
         self._ticker.start()
 
     def end(self, failed: bool) -> None:

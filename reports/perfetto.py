@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from isal import igzip
 
 from ..analysis.reader.stream import read_events
 from ..analysis.results import Analysis, RankResult, Window
+from ..analysis.secrets import url_without_credentials
 from .target import folder_and_name
 
 Event = dict[str, Any]
@@ -28,16 +29,22 @@ _COLLECTIVES_PID = 1
 
 
 def write_perfetto(
-    analysis: Analysis, target: str, progress: Callable[[int, int], object] | None = None
+    analysis: Analysis,
+    target: str,
+    progress: Callable[[int, int], object] | None = None,
+    traces: Iterable[str] = (),
 ) -> None:
-    """Write the timeline to a path or URL, gzipped if its name ends in `.gz`."""
+    """Write the timeline to a path or URL, gzipped if its name ends in `.gz`.
+
+    `traces` are needed where their URLs hold credentials, which the analysis lacks.
+    """
     folder, name = folder_and_name(target)
     with tempfile.TemporaryDirectory(prefix="stepwatch-") as scratch:
         path = Path(scratch, "timeline")
         opener: Callable[[Path, str], Any] = igzip.open if name.endswith(".gz") else open
         with opener(path, "wb") as file:
             file.write(b'{"format":%d,"displayTimeUnit":"ms","traceEvents":[' % analysis.format)
-            batches = filter(None, _Merger().batches(analysis, progress))
+            batches = filter(None, _Merger(traces).batches(analysis, progress))
             for place, batch in enumerate(batches):
                 file.write((b",\n" if place else b"\n") + msgspec.json.encode(batch)[1:-1])
             file.write(b"\n]}\n")
@@ -45,7 +52,8 @@ def write_perfetto(
 
 
 class _Merger:
-    def __init__(self) -> None:
+    def __init__(self, traces: Iterable[str]) -> None:
+        self._addresses = {url_without_credentials(each): each for each in traces}
         self._numbers = itertools.count(_COLLECTIVES_PID + 1)
         self._end_us = 0.0
 
@@ -61,7 +69,7 @@ class _Merger:
             yield _collectives(window, start_us, self._numbers)
             for rank in window.ranks:
                 own = tracks.setdefault((window.run_id, rank.rank), _Tracks(rank, self._numbers))
-                for events in read_events(rank.source):
+                for events in read_events(self._addresses.get(rank.source, rank.source)):
                     yield self._move(events, own, index, start_us, rank.shift_us)
                 done += 1
                 if progress:

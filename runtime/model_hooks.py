@@ -70,6 +70,7 @@ def _watch_ddp(recorder: Recorder, ddp: Any, undo: ExitStack) -> None:
     if ddp.broadcast_buffers and next(ddp.buffers(), None) is not None:
         around_forward(undo, ddp, before=recorder.begin_wait)
         around_forward(undo, ddp.module, before=recorder.end_wait)
+    recorder.sees_waiting = True
     _read_reducer(recorder, ddp, undo)
 
 

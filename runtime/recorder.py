@@ -40,6 +40,8 @@ class Recorder:
         self.clock = clock
         self.may_fold = False
         """Whether very short steps may be read many at a time. Not if ranks compare theirs."""
+        self.sees_waiting = False
+        """Whether the wait for the other ranks' gradients is marked, as it is under DDP."""
         self.communication: Communication | None = None
         """The newest figures of DDP's reducer."""
         # Labels and times in turn. Kept as pairs, they would keep the garbage collector busy.

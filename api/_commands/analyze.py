@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from stepwatch.analysis.errors import InputError
+from stepwatch.analysis.secrets import url_without_credentials
 from stepwatch.analysis.words import printable
 
 if TYPE_CHECKING:
@@ -90,11 +91,14 @@ def _write_outputs(analysis: Analysis, arguments: argparse.Namespace) -> list[st
             more = f" and {len(stale) - 1} more" if len(stale) > 1 else ""
             written.append(f"left from an earlier analysis, and not renewed: {stale[0]}{more}")
     if arguments.perfetto is not None:
+        from stepwatch.analysis.reader.discovery import find_traces
         from stepwatch.reports.perfetto import write_perfetto
 
         with progress_bar("Merging the timeline") as progress:
-            write_perfetto(analysis, arguments.perfetto, progress)
-        written.append(f"wrote {arguments.perfetto}; open it at ui.perfetto.dev")
+            write_perfetto(analysis, arguments.perfetto, progress, find_traces(arguments.paths))
+        written.append(
+            f"wrote {url_without_credentials(arguments.perfetto)}; open it at ui.perfetto.dev"
+        )
     return written
 
 

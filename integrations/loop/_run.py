@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -14,6 +14,8 @@ from ...callbacks.time_monitor import TimeMonitor
 from ...runtime import phases
 from ...runtime.arguments import one_of, optional_folder, whole_number
 from ...runtime.plan import Place, Plan
+from ...runtime.sections import open_section
+from ...runtime.timeline import Section
 from .._lengths import length_of
 from ..sinks import sinks_from_environment
 
@@ -133,16 +135,9 @@ class TrackedRun:
         """Each pass over the result is a validation, between epochs or inside a step."""
         return self._wrap(loader, self._evaluate)
 
-    @contextmanager
-    def checkpoint(self) -> Iterator[None]:
+    def checkpoint(self) -> AbstractContextManager[None]:
         """Time a write apart from the steps, so that a long one is no stall."""
-        self._monitor.begin_checkpoint()
-        self._leave_out(True)
-        try:
-            yield
-        finally:
-            self._leave_out(False)
-            self._go_back()
+        return open_section(Section(phases.CHECKPOINT))
 
     def figures(self) -> dict[str, float]:
         """Step time, phases, percentage and ETA for a logger. Empty except on rank 0."""

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ...analysis.secrets import without_credentials
 from ..arguments import flag, one_of
 from ..log import warn
 from .schedule import Schedule
@@ -90,7 +91,7 @@ def plain_metadata(value: object) -> dict[str, Any]:
         raise TypeError(complaint)
     try:
         text = json.dumps(dict(value), allow_nan=False, ensure_ascii=False, default=_plain)
-        plain: dict[str, Any] = json.loads(text.encode())
+        plain: dict[str, Any] = json.loads(text.encode(), object_hook=_without_credentials)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{complaint}: {error}") from None
     return plain
@@ -104,3 +105,11 @@ def _plain(value: object) -> object:
     if hasattr(value, "tolist"):  # numpy's and torch's numbers
         return value.tolist()
     raise TypeError(f"{type(value).__name__} has no form in JSON")
+
+
+def _without_credentials(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_credentials(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_without_credentials(each) for each in value]
+    return without_credentials(value) if isinstance(value, str) else value

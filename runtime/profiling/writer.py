@@ -6,10 +6,7 @@ import os
 import platform
 import posixpath
 import re
-import shutil
-import tempfile
 import time
-import uuid
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +16,7 @@ from typing import Any, NamedTuple
 
 from ..background import Ticker
 from ..guard import shielded
+from ..helper import Helper
 from ..log import info, warn
 from ..run import Run
 from ..version import FORMAT, VERSION
@@ -26,7 +24,6 @@ from .exchange import Courier, Delivery
 from .pairing import GlooCalls
 from .schedule import Window, step_range
 from .settings import Settings
-from .side_process import SideProcess
 from .trace_file import finish_trace, summary_bytes
 
 _MOST_WAITING = 256
@@ -69,10 +66,9 @@ class TraceWriter:
         self._courier = courier
         self._worker_name = settings.worker_name or f"{run.host}_{os.getpid()}"
         self._torch_version = str(torch.__version__)
-        self._scratch: str | None = None
         self._waiting: deque[_Waiting] = deque()
         self._kept: deque[str] = deque()
-        self._side = SideProcess()
+        self._side = Helper.share()
         self._ticker = Ticker("traces", 1.0, self._work, finish=self._finish)
         self._ticker.start()
         if courier:
@@ -86,9 +82,7 @@ class TraceWriter:
 
     def scratch_path(self) -> str:
         """A place on the local disk, which keeps the pause short wherever the run folder is."""
-        if self._scratch is None or not os.path.isdir(self._scratch):  # /tmp gets cleaned.
-            self._scratch = tempfile.mkdtemp(prefix="stepwatch-")
-        return os.path.join(self._scratch, f"{uuid.uuid4().hex}.json")
+        return f"{self._side.scratch_path()}.json"
 
     def add(self, export: Export) -> None:
         self._waiting.append(_Waiting(partial(self._write, export), os.path.getsize(export.path)))
@@ -105,15 +99,13 @@ class TraceWriter:
         if not self._ticker.stop(max(deadline - time.monotonic(), 0.0)):
             warn(f"rank {self._run.rank} leaves its last trace unfinished: finish_seconds is over")
             self._waiting.clear()
-        self._side.close()
-        if self._scratch:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+        self._side.release()
 
     def _work(self) -> None:
         while self._waiting:
             with shielded("sending a trace's summary to rank 0"):
                 self._waiting.popleft().work()
-        self._side.end_if_idle()
+        self._side.rest()
         if self._courier:
             self._courier.collect_receipts(wait=False)
 
@@ -161,7 +153,7 @@ class TraceWriter:
             info(f"trace of {step_range(export.steps[0], export.steps[-1])}: {folder.url(place)}")
         if self._on_trace_ready:
             with shielded("on_trace_ready"):
-                self._on_trace_ready(folder.url(name))
+                self._on_trace_ready(folder.address(name))
         if keep_last is not None:
             self._kept.append(name)
             while len(self._kept) > keep_last:
@@ -170,9 +162,7 @@ class TraceWriter:
     def _remove(self, name: str) -> None:
         folder = self._run.folder
         folder.remove(name)
-        if folder.is_local:
-            with suppress(OSError):  # It still holds another rank's trace, or the user's files.
-                os.rmdir(folder.path(posixpath.dirname(name)))
+        folder.remove_if_empty(posixpath.dirname(name))
 
     def _file_name(self, export: Export) -> str:
         worker = re.sub(r"[^A-Za-z0-9_-]+", "_", self._worker_name)[:100].strip("_-") or "worker"
