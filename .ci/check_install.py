@@ -10,7 +10,17 @@ import stepwatch
 checkout, installed = Path(sys.argv[1]), Path(stepwatch.__file__).parent
 assert checkout not in installed.parents, f"{installed} is the checkout, not an installed copy"
 
-folders = ["api", "analysis", "callbacks", "integrations", "reports", "runtime"]
+folders = [
+    "api",
+    "integrations",
+    "callbacks",
+    "probe",
+    "reports",
+    "runtime",
+    "analysis",
+    "formats",
+    "common",
+]
 tracked = subprocess.check_output(["git", "ls-files", *folders], cwd=checkout, text=True).split()
 missing = [name for name in tracked if not (installed / name.removeprefix("api/")).is_file()]
 assert tracked and not missing, f"not installed: {missing}"

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from contextlib import closing
 
-from .errors import InputError
-from .machine import Probe, ProbeSource, add_machine_share, load_probe
-from .reader.discovery import find_traces
-from .results import Analysis, Unreadable
-from .secrets import url_without_credentials, without_credentials
+from ..common.errors import InputError
+from ..common.formatting import printable
+from ..common.secrets import url_without_credentials, without_credentials
+from ..formats.analysis import Analysis, Unreadable
+from .analyze_window import analyze_window
+from .group_traces import split_windows
+from .metrics.machine import Probe, ProbeSource, add_machine_share, load_probe
+from .readers.discovery import find_traces
 from .summary import RankSummary
-from .window import analyze_window
-from .windows import split_windows
-from .words import printable
 from .workers import read_all
 
 Path = str | os.PathLike[str]

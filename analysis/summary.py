@@ -109,7 +109,7 @@ class RankSummary(msgspec.Struct, kw_only=True):
 
     def activity(self, stretches: Intervals) -> Activity:
         """Say what the host did during `stretches`, such as those in which others waited."""
-        from .reader.activity import activity_during
+        from .readers.kineto.activity import activity_during
 
         return activity_during(self, stretches)
 
@@ -127,7 +127,7 @@ class RankSummary(msgspec.Struct, kw_only=True):
 
 def summarize(path: str) -> RankSummary:
     """Read the trace at a path or fsspec URL. Raise InputError, naming it, if it is unusable."""
-    from .reader.reduce import reduce_trace
+    from .readers.kineto.reduce import reduce_trace
 
     return reduce_trace(str(path))
 

@@ -15,8 +15,8 @@ from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor, as_
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
-from .errors import InputError
-from .results import Unreadable
+from ..common.errors import InputError
+from ..formats.analysis import Unreadable
 from .summary import RankSummary, summarize
 
 if TYPE_CHECKING:

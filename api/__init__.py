@@ -3,17 +3,17 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from stepwatch.runtime.version import VERSION as _VERSION
+from stepwatch.formats.version import VERSION as _VERSION
 
 if _TYPE_CHECKING:
     from stepwatch.analysis.analyze import analyze
-    from stepwatch.analysis.errors import InputError
-    from stepwatch.analysis.results import Analysis
+    from stepwatch.common.errors import InputError
+    from stepwatch.formats.analysis import Analysis
+    from stepwatch.formats.progress import Alert, Progress
+    from stepwatch.formats.stall_report import StallReport
     from stepwatch.integrations.lightning import DistProfiler, ScheduledProfiler, TimeMonitor
-    from stepwatch.reports.page import report
-    from stepwatch.runtime.progress import Alert, Progress
-    from stepwatch.runtime.sections import section
-    from stepwatch.runtime.stalls.report import StallReport
+    from stepwatch.reports.html import report
+    from stepwatch.runtime.run.sections import section
 
 __version__ = _VERSION
 __all__ = [
@@ -32,17 +32,17 @@ __all__ = [
 
 # Loaded on first use, so that reading traces never pays for importing torch.
 _HOMES = {
-    "Alert": "runtime.progress",
-    "Analysis": "analysis.results",
+    "Alert": "formats.progress",
+    "Analysis": "formats.analysis",
     "DistProfiler": "integrations.lightning",
-    "InputError": "analysis.errors",
-    "Progress": "runtime.progress",
+    "InputError": "common.errors",
+    "Progress": "formats.progress",
     "ScheduledProfiler": "integrations.lightning",
-    "StallReport": "runtime.stalls.report",
+    "StallReport": "formats.stall_report",
     "TimeMonitor": "integrations.lightning",
     "analyze": "analysis.analyze",
-    "report": "reports.page",
-    "section": "runtime.sections",
+    "report": "reports.html",
+    "section": "runtime.run.sections",
 }
 
 

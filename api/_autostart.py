@@ -5,7 +5,7 @@ import os
 
 def callbacks() -> list[object]:
     if os.environ.get("STEPWATCH", "").strip().lower() in ("1", "true", "yes", "on"):
-        from stepwatch.runtime.guard import shielded
+        from stepwatch.common.guard import shielded
 
         with shielded("adding a TimeMonitor for STEPWATCH=1"):
             from stepwatch.integrations.lightning._automatic import monitors_to_add

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from stepwatch import __version__
-from stepwatch.analysis.errors import InputError
-from stepwatch.analysis.words import printable
+from stepwatch.common.errors import InputError
+from stepwatch.common.formatting import printable
 
 COMMANDS = {
     "demo": "train a small model on two CPU ranks, with a slow loader and a hang",

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.faults import BY_NAME, FAULTS, GRACE_SECONDS, STALL_SECONDS, WORLD_SIZE, Fault
+from stepwatch.formats.stall_report import StallReport
 from stepwatch.runtime.stalls.abort import ABORT_STATUS
-from stepwatch.runtime.stalls.report import StallReport
 from tests.support.ranks import Ranks
 
 QUICK = ("data", "loader worker", "backward", "GIL", "frozen store host", "loader ends early")

@@ -146,7 +146,7 @@ class Trap:
         raise ValueError(self.fault.how)
 
     def _export(self):
-        from stepwatch.runtime.run import open_run
+        from stepwatch.runtime.run.run import open_run
 
         run = open_run(self, output_dir=self.folder)
         with run.signals.busy("profiler export"):

@@ -18,17 +18,17 @@ from dataclasses import replace
 from datetime import timedelta
 from types import SimpleNamespace
 
-from stepwatch.runtime.log import logger
-from stepwatch.runtime.recorder import Position
-from stepwatch.runtime.run_folder import RunFolder
+from stepwatch.common.log import logger
+from stepwatch.formats.run_folder import RunFolder
+from stepwatch.formats.stall_report import Collective, Frame, RankState
+from stepwatch.runtime.ranks.store import Store
 from stepwatch.runtime.stalls.alarm import Alarm
 from stepwatch.runtime.stalls.announcer import Announcer
 from stepwatch.runtime.stalls.exchange import Exchange
 from stepwatch.runtime.stalls.processes import Process
-from stepwatch.runtime.stalls.report import Collective, Frame, RankState
 from stepwatch.runtime.stalls.snapshot import Snapshot
 from stepwatch.runtime.stalls.timer import Limits, Reading
-from stepwatch.runtime.store import Store
+from stepwatch.runtime.steps.recorder import Position
 from tests.support.ranks import store_on_loopback
 from tests.support.waiting import wait_until
 

@@ -1,7 +1,7 @@
 """The monitor and the profilers, free of any training framework."""
 
-from .dist_profiler import DistProfiler
-from .scheduled_profiler import ScheduledProfiler
-from .time_monitor import TimeMonitor
+from .monitor.time_monitor import TimeMonitor
+from .profiler.dist_profiler import DistProfiler
+from .profiler.scheduled_profiler import ScheduledProfiler
 
 __all__ = ["DistProfiler", "ScheduledProfiler", "TimeMonitor"]

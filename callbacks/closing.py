@@ -1,9 +1,9 @@
 """The end of a run: the last callback to leave writes the report and says where the results are."""
 
-from ..runtime.background import Ticker
-from ..runtime.guard import shielded
-from ..runtime.log import info
-from ..runtime.run import Run
+from ..common.guard import shielded
+from ..common.log import info
+from ..common.ticker import Ticker
+from ..runtime.run.run import Run
 
 REPORT_SECONDS = 15.0
 _REPORT = "report.html"
@@ -25,8 +25,8 @@ def close_run(run: Run) -> None:
 
 
 def _finish(run: Run) -> None:
-    from ..reports.page.render import render  # Only rank 0 pays for importing it.
-    from ..reports.run_record import main_run, read_run, run_ids
+    from ..reports.html.render import render  # Only rank 0 pays for importing it.
+    from ..reports.load.run_record import main_run, read_run, run_ids
 
     folder, hint = run.folder, ""
     with shielded(f"writing to {folder.location}"):

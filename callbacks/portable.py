@@ -15,7 +15,7 @@ from typing import Any, ClassVar, TypeVar
 
 import dill
 
-from ..runtime.log import warn_once
+from ..common.log import warn_once
 
 _P = TypeVar("_P", bound="Portable")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from ..runtime.log import warn_once
+from ..common.log import warn_once
 
 
 def intercept(undo: ExitStack, owner: Any, name: str, around: Callable[..., Any]) -> None:

@@ -21,7 +21,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _own_folder_and_fresh_run(tmp_path, monkeypatch):
     """Default run folders land in the test's folder, and no test joins another's run."""
-    from stepwatch.runtime import log, run
+    from stepwatch.common import log
+    from stepwatch.runtime.run import run
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(run, "_joinable", {})
@@ -51,7 +52,7 @@ class Lines(logging.Handler):
 
 @pytest.fixture
 def log():
-    from stepwatch.runtime.log import logger
+    from stepwatch.common.log import logger
 
     lines = Lines()
     logger.addHandler(lines)
@@ -69,7 +70,9 @@ def no_faults(log):
 @pytest.fixture
 def without_reports(monkeypatch):
     """Writing report.html takes longer than most runs in these tests."""
-    monkeypatch.setattr("stepwatch.callbacks.monitored_run.close_run", lambda run: run.close())
+    monkeypatch.setattr(
+        "stepwatch.callbacks.monitor.monitored_run.close_run", lambda run: run.close()
+    )
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,17 @@ import pytest
 import stepwatch
 from tests.support.ranks import ROOT, run_python
 
-TOP_TO_BOTTOM = ["api", "integrations", "callbacks", "reports", "runtime", "analysis"]
+TOP_TO_BOTTOM = [
+    "api",
+    "integrations",
+    "callbacks",
+    "probe",
+    "reports",
+    "runtime",
+    "analysis",
+    "formats",
+    "common",
+]
 FRAMEWORKS = {"lightning", "pytorch_lightning", "keras", "transformers"}
 
 

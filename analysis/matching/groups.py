@@ -6,9 +6,9 @@ from collections import defaultdict
 
 import numpy as np
 
+from ...common.formatting import rank_list
 from ..arrays import labels, least_by, split_by
 from ..intervals import Flags, Ints
-from ..words import rank_list
 from .calls import UNKNOWN, Calls, Group
 
 

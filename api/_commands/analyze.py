@@ -13,14 +13,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from stepwatch.analysis.errors import InputError
-from stepwatch.analysis.secrets import url_without_credentials
-from stepwatch.analysis.words import printable
+from stepwatch.common.errors import InputError
+from stepwatch.common.formatting import printable
+from stepwatch.common.secrets import url_without_credentials
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-    from stepwatch.analysis.results import Analysis
+    from stepwatch.formats.analysis import Analysis
 
 DASK_CONNECT_SECONDS = 10
 
@@ -56,8 +56,8 @@ def run(arguments: argparse.Namespace) -> int:
             _say(f"skipped {file.path}: {file.reason}")
         sys.stdout.buffer.write(analysis.to_json() + b"\n")
     else:
-        from stepwatch.reports.tables import print_analysis
-        from stepwatch.reports.terminal import open_console
+        from stepwatch.reports.terminal.console import open_console
+        from stepwatch.reports.terminal.tables import print_analysis
 
         print_analysis(open_console(), analysis)
     sys.stdout.flush()
@@ -72,7 +72,7 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
         raise InputError("--export needs --output DIR to write into")
     if arguments.output is None and arguments.perfetto is None:
         return
-    from stepwatch.reports.target import folder_and_name, output_folder
+    from stepwatch.reports.export.target import folder_and_name, output_folder
 
     if arguments.output is not None:
         output_folder(arguments.output)
@@ -83,7 +83,7 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
 def _write_outputs(analysis: Analysis, arguments: argparse.Namespace) -> list[str]:
     written = []
     if arguments.output is not None:
-        from stepwatch.reports.export import results_in, write_analysis
+        from stepwatch.reports.export.analysis_files import results_in, write_analysis
 
         names = write_analysis(analysis, arguments.output, arguments.export or ["text"])
         written.append(f"wrote analysis.json and {len(names) - 1} more to {arguments.output}")
@@ -91,8 +91,8 @@ def _write_outputs(analysis: Analysis, arguments: argparse.Namespace) -> list[st
             more = f" and {len(stale) - 1} more" if len(stale) > 1 else ""
             written.append(f"left from an earlier analysis, and not renewed: {stale[0]}{more}")
     if arguments.perfetto is not None:
-        from stepwatch.analysis.reader.discovery import find_traces
-        from stepwatch.reports.perfetto import write_perfetto
+        from stepwatch.analysis.readers.discovery import find_traces
+        from stepwatch.reports.export.perfetto import write_perfetto
 
         with progress_bar("Merging the timeline") as progress:
             write_perfetto(analysis, arguments.perfetto, progress, find_traces(arguments.paths))

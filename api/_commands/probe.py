@@ -11,15 +11,15 @@ from contextlib import ExitStack, contextmanager
 
 import msgspec
 
-from stepwatch.analysis.errors import InputError
-from stepwatch.analysis.words import printable
-from stepwatch.reports.probe_tables import print_probe
-from stepwatch.reports.target import folder_and_name
-from stepwatch.reports.terminal import open_console
-from stepwatch.runtime.probe.job import Job, joined_job
-from stepwatch.runtime.probe.measure import run_probe
-from stepwatch.runtime.probe.result import ProbeResult
-from stepwatch.runtime.probe.sizes import MIB
+from stepwatch.common.errors import InputError
+from stepwatch.common.formatting import printable
+from stepwatch.formats.probe import ProbeResult
+from stepwatch.probe.job import Job, joined_job
+from stepwatch.probe.measure import run_probe
+from stepwatch.probe.sizes import MIB
+from stepwatch.reports.export.target import folder_and_name
+from stepwatch.reports.terminal.console import open_console
+from stepwatch.reports.terminal.probe_tables import print_probe
 
 SOMETHING_STANDS_OUT = 1
 COULD_NOT_MEASURE = 3

@@ -4,9 +4,9 @@ import argparse
 import posixpath
 
 from stepwatch._commands.analyze import progress_bar
-from stepwatch.analysis.words import printable
-from stepwatch.reports.page import report
-from stepwatch.reports.target import folder_and_name
+from stepwatch.common.formatting import printable
+from stepwatch.reports.export.target import folder_and_name
+from stepwatch.reports.html import report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

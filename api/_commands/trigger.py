@@ -2,12 +2,12 @@
 
 import argparse
 
-from stepwatch.analysis.errors import InputError
-from stepwatch.analysis.words import printable
-from stepwatch.runtime.arguments import number, optional_folder
+from stepwatch.common.arguments import number, optional_folder
+from stepwatch.common.errors import InputError
+from stepwatch.common.formatting import printable
+from stepwatch.formats.run_folder import RunFolder
 from stepwatch.runtime.profiling.requests import request_window
 from stepwatch.runtime.profiling.schedule import step_range
-from stepwatch.runtime.run_folder import RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,11 +5,11 @@ import math
 import time
 from collections.abc import Iterator
 
-from stepwatch.analysis.errors import InputError
-from stepwatch.reports.live.follower import Follower, Sight
-from stepwatch.reports.live.lines import print_lines
-from stepwatch.reports.live.screen import show_screen
-from stepwatch.reports.terminal import open_console
+from stepwatch.common.errors import InputError
+from stepwatch.reports.terminal.console import open_console
+from stepwatch.reports.terminal.follower import Follower, Sight
+from stepwatch.reports.terminal.lines import print_lines
+from stepwatch.reports.terminal.screen import show_screen
 
 _TERMINAL_SECONDS = 1.0
 _PIPE_SECONDS = 5.0

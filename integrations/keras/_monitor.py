@@ -15,13 +15,13 @@ from typing import Any
 
 import keras
 
-from ...callbacks.monitor import BaseMonitor
-from ...callbacks.monitored_run import close_abandoned_runs
-from ...runtime import phases
-from ...runtime.guard import guarded
-from ...runtime.plan import Plan
-from ...runtime.sections import open_section
-from ...runtime.timeline import Section
+from ...callbacks.monitor.base import BaseMonitor
+from ...callbacks.monitor.monitored_run import close_abandoned_runs
+from ...common.guard import guarded
+from ...runtime.progress.plan import Plan
+from ...runtime.run.sections import open_section
+from ...runtime.steps import phases
+from ...runtime.steps.timeline import Section
 from .._callers import calling_locals
 from .._intercept import intercept
 from ..sinks import sinks_from_environment

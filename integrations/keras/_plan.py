@@ -10,8 +10,8 @@ from typing import Any
 import keras
 
 from ...callbacks.liveness import frame_liveness
-from ...runtime.log import warn_once
-from ...runtime.plan import Place, Plan
+from ...common.log import warn_once
+from ...runtime.progress.plan import LoopPosition, Plan
 from .._callers import calling_locals
 from .._lengths import length_of
 
@@ -75,11 +75,11 @@ def first_step(passes: Passes, first_epoch: int) -> int:
 
 def training_plan(
     passes: Passes, params: Mapping[str, Any] | None, first_epoch: int
-) -> tuple[Plan, Place]:
+) -> tuple[Plan, LoopPosition]:
     _, fit = calling_locals("keras", "fit")
     epochs = fit.get("epochs") or (params or {}).get("epochs")
     plan = Plan(epochs, passes.longest, val_steps=_validation_length(fit, passes.per_execution))
-    start = Place(first_step(passes, first_epoch), first_epoch)
+    start = LoopPosition(first_step(passes, first_epoch), first_epoch)
     if epochs is None:
         return plan, start
     if passes.batches and passes.batches % (passes.longest or 1):

@@ -6,8 +6,8 @@ from typing import Any
 
 import keras
 
-from ...callbacks import dist_profiler, scheduled_profiler
-from ...runtime.guard import guarded
+from ...callbacks.profiler import dist_profiler, scheduled_profiler
+from ...common.guard import guarded
 from .._intercept import intercept
 from ._plan import Passes, first_step, liveness_of, passes_of
 

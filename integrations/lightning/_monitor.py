@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...callbacks.monitor import BaseMonitor
-from ...runtime import phases
-from ...runtime.guard import guarded
-from ...runtime.phases import BACKWARD, FORWARD, OPTIMIZER, OTHER
-from ...runtime.plan import Place, Plan
-from ...runtime.progress import State
-from ...runtime.version import FORMAT
+from ...callbacks.monitor.base import BaseMonitor
+from ...common.guard import guarded
+from ...formats.progress import State
+from ...formats.version import FORMAT
+from ...runtime.progress.plan import LoopPosition, Plan
+from ...runtime.steps import phases
+from ...runtime.steps.phases import BACKWARD, FORWARD, OPTIMIZER, OTHER
 from ..sinks import sinks_from_environment
-from . import _marks, _plan
+from . import _patches, _plan
 from ._base import LightningCallback, run_place
 
 _CHECKPOINT_KEY = "stepwatch"
@@ -84,19 +84,19 @@ class TimeMonitor(BaseMonitor, LightningCallback):
         self._updates_at_start, self._until_due = trainer.global_step, 1
         saved, self._restored = self._restored, None
         if isinstance(saved, dict) and saved.get("format") == FORMAT:
-            run.tracker.course.restore_lengths(saved)
+            run.tracker.plans.restore_lengths(saved)
         self._replan(_plan.place_of(trainer))
         self._after_batch = phases.DATA
         if run.leads:
-            if _marks.mark_fetches(run.undo, trainer, self):
+            if _patches.mark_fetches(run.undo, trainer, self):
                 self._after_batch = OTHER
-            _marks.mark_pauses(run.undo, trainer, self)
-            _marks.mark_optimizer_ends(run.undo, trainer, self._enter, self._between_passes)
+            _patches.mark_pauses(run.undo, trainer, self)
+            _patches.mark_optimizer_ends(run.undo, trainer, self._enter, self._between_passes)
             if trainer.world_size > 1:
-                _marks.mark_waiting(run.undo, trainer, self)
+                _patches.mark_waiting(run.undo, trainer, self)
         # In automatic optimization, the optimizer or the batch's end follows backward at once.
         idle = _IDLE_HOOKS if pl_module.automatic_optimization else _IDLE_HOOKS[:-1]
-        _marks.skip_hooks(run.undo, self, TimeMonitor, idle)
+        _patches.skip_hooks(run.undo, self, TimeMonitor, idle)
 
     @guarded
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -157,7 +157,7 @@ class TimeMonitor(BaseMonitor, LightningCallback):
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if run := self._open_run:
             self.begin_checkpoint()
-            checkpoint[_CHECKPOINT_KEY] = {"format": FORMAT, **run.tracker.course.lengths()}
+            checkpoint[_CHECKPOINT_KEY] = {"format": FORMAT, **run.tracker.plans.lengths()}
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._restored = checkpoint.get(_CHECKPOINT_KEY)
@@ -189,18 +189,18 @@ class TimeMonitor(BaseMonitor, LightningCallback):
         self._trainer = self._restored = None
 
     @guarded
-    def _replan(self, start: Place | None = None, epoch_step: int | None = None) -> None:
+    def _replan(self, start: LoopPosition | None = None, epoch_step: int | None = None) -> None:
         run, trainer = self._open_run, self._trainer
         if run is None or trainer is None:
             return
-        course, step = run.tracker.course, run.tracker.train_step
+        plans, step = run.tracker.plans, run.tracker.train_step
         updates_per_batch = float(len(trainer.optimizers))
         if start is not None:
             step, epoch_step = start.step, start.epoch_step
         elif updates := trainer.global_step - self._updates_at_start:
-            updates_per_batch = updates / max(step - course.start.step, 1)
-        course.epoch_length.declare(self.num_train_steps or _plan.epoch_steps(trainer))
-        length = course.epoch_length.expected()
+            updates_per_batch = updates / max(step - plans.start.step, 1)
+        plans.epoch_length.declare(self.num_train_steps or _plan.epoch_steps(trainer))
+        length = plans.epoch_length.expected()
         self.set_plan(_plan.fit_plan(trainer, step, epoch_step, length, updates_per_batch), start)
 
     @guarded
@@ -214,9 +214,9 @@ class TimeMonitor(BaseMonitor, LightningCallback):
         if self._between_passes == FORWARD and trainer.max_steps >= 0:
             # How often a manual training_step steps its optimizers can only be watched.
             self._replan()
-            done = run.tracker.train_step - run.tracker.course.start.step
+            done = run.tracker.train_step - run.tracker.plans.start.step
             self._until_due = min(self._until_due, done // 8 + 1)
-        if run.speaks and trainer.loggers and trainer.log_every_n_steps:
+        if run.is_logging_rank and trainer.loggers and trainer.log_every_n_steps:
             step, batches_to_go = _plan.logger_step(trainer)
             self._until_due = min(self._until_due, batches_to_go)
             if step is not None:

@@ -7,10 +7,10 @@ from collections.abc import Sized
 from contextlib import suppress
 from typing import Any
 
-from ...runtime.plan import Place, Plan, steps_for_updates
+from ...runtime.progress.plan import LoopPosition, Plan, steps_for_updates
 
 
-def place_of(trainer: Any) -> Place:
+def place_of(trainer: Any) -> LoopPosition:
     """Where training stands when it, or an epoch, is about to begin."""
     loop = trainer.fit_loop.epoch_loop
     batches = loop.batch_progress
@@ -20,7 +20,7 @@ def place_of(trainer: Any) -> Place:
         and batches.current.processed >= trainer.num_training_batches
     )
     epoch_step = batches.current.processed if continues else 0
-    return Place(batches.total.processed, trainer.current_epoch, epoch_step)
+    return LoopPosition(batches.total.processed, trainer.current_epoch, epoch_step)
 
 
 def batches_into_epoch(trainer: Any) -> int:

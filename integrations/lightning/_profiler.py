@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...callbacks import dist_profiler, scheduled_profiler
-from ...runtime.guard import guarded
+from ...callbacks.profiler import dist_profiler, scheduled_profiler
+from ...common.guard import guarded
 from .._intercept import intercept
 from ._base import LightningCallback, run_place
 

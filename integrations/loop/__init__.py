@@ -6,9 +6,9 @@ with track(TimeMonitor(), DistProfiler(), model=model, epochs=3) as run:
             ...
 """
 
-from ...callbacks.dist_profiler import DistProfiler
-from ...callbacks.scheduled_profiler import ScheduledProfiler
-from ...callbacks.time_monitor import TimeMonitor
+from ...callbacks.monitor.time_monitor import TimeMonitor
+from ...callbacks.profiler.dist_profiler import DistProfiler
+from ...callbacks.profiler.scheduled_profiler import ScheduledProfiler
 from ._run import TrackedRun, track
 
 __all__ = ["DistProfiler", "ScheduledProfiler", "TimeMonitor", "TrackedRun", "track"]

@@ -8,14 +8,14 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-from ...callbacks.monitor import BaseMonitor
-from ...callbacks.scheduled_profiler import ScheduledProfiler
-from ...callbacks.time_monitor import TimeMonitor
-from ...runtime import phases
-from ...runtime.arguments import one_of, optional_folder, whole_number
-from ...runtime.plan import Place, Plan
-from ...runtime.sections import open_section
-from ...runtime.timeline import Section
+from ...callbacks.monitor.base import BaseMonitor
+from ...callbacks.monitor.time_monitor import TimeMonitor
+from ...callbacks.profiler.scheduled_profiler import ScheduledProfiler
+from ...common.arguments import one_of, optional_folder, whole_number
+from ...runtime.progress.plan import LoopPosition, Plan
+from ...runtime.run.sections import open_section
+from ...runtime.steps import phases
+from ...runtime.steps.timeline import Section
 from .._lengths import length_of
 from ..sinks import sinks_from_environment
 
@@ -91,7 +91,7 @@ class TrackedRun:
         self._plan = replace(plan, val_steps=self._monitor.num_val_steps)
         self._epoch, self._start_step = start_epoch, start_step
         self._step = start_step or 0
-        self._last_validated: Place | None = None
+        self._last_validated: LoopPosition | None = None
         self._has_trained = self._in_batch = self._was_entered = False
         self._is_whole_pass = True  # The first after a resume may be the rest of an epoch.
         self._current_pass: object = None
@@ -182,7 +182,7 @@ class TrackedRun:
             if length and 0 < self._step - self._epoch * length < length:
                 done = self._step - self._epoch * length
             self._is_whole_pass = self._step == self._epoch * (length or 0)
-            start = self._last_validated = Place(self._step, self._epoch, done)
+            start = self._last_validated = LoopPosition(self._step, self._epoch, done)
             for profiler in self._profilers:
                 profiler.begin_run(framework=_FRAMEWORK, root=self._root, step=self._step)
         self._leave_out(False)
@@ -232,7 +232,7 @@ class TrackedRun:
         elif last is None or self._step == last.step:
             return
         elif self._in_batch:
-            self._last_validated = Place(self._step, self._epoch)
+            self._last_validated = LoopPosition(self._step, self._epoch)
             plan = replace(
                 plan,
                 val_steps=length,
@@ -240,7 +240,7 @@ class TrackedRun:
                 val_every_steps=self._step - last.step,
             )
         else:
-            self._last_validated = Place(self._step, self._epoch)
+            self._last_validated = LoopPosition(self._step, self._epoch)
             every = max(self._epoch - last.epoch, 1)
             plan = replace(plan, val_steps=length, val_every_epochs=every, val_every_steps=None)
         self._plan = plan

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 
-from ...runtime.progress import Progress
+from ...formats.progress import Progress
 from . import _argo, _kubeflow
 from ._argo import ArgoSink
 from ._celery import CelerySink

@@ -2,7 +2,7 @@
 
 import os
 
-from ...runtime.progress import Progress
+from ...formats.progress import Progress
 from ._errors import SinkError
 
 FILE_VARIABLE = "ARGO_PROGRESS_FILE"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...runtime.progress import Progress
+from ...formats.progress import Progress
 from ._client import ClientSink
 from ._errors import SinkError
 from ._secret import Secret

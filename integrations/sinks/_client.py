@@ -6,7 +6,7 @@ import sys
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Generic, TypeVar
 
-from ...runtime.progress import Progress
+from ...formats.progress import Progress
 from ._errors import SinkError, call_privately
 
 _Target = TypeVar("_Target")

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ...runtime.progress import Progress
+from ...formats.progress import Progress
 from ._errors import SinkError
 from ._http import is_web_address, post_json
 

@@ -4,7 +4,7 @@ import os
 import time
 from typing import NamedTuple
 
-from ...runtime.progress import Progress
+from ...formats.progress import Progress
 from ._client import ClientSink
 from ._secret import Secret, hide_argument
 

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from ...analysis.words import duration
-from ...runtime.progress import Progress
+from ...common.formatting import duration
+from ...formats.progress import Progress
 from ._client import ClientSink
 from ._http import TIMEOUT_SECONDS
 from ._secret import Secret

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from ...runtime.progress import Progress, State
+from ...formats.progress import Progress, State
 from ._client import require_client
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ import os
 from collections.abc import Collection
 from typing import get_args
 
-from ...runtime.arguments import one_of
-from ...runtime.progress import Alert, AlertKind, Progress
+from ...common.arguments import one_of
+from ...formats.progress import Alert, AlertKind, Progress
 from ._errors import SinkError
 from ._http import is_web_address, post_json
 from ._secret import Secret, hide_argument

@@ -10,14 +10,14 @@ from typing import Any
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
 from ...callbacks.liveness import frame_liveness
-from ...callbacks.monitor import BaseMonitor
-from ...callbacks.monitored_run import close_abandoned_runs
-from ...runtime import phases
-from ...runtime.guard import guarded
-from ...runtime.log import warn_once
-from ...runtime.plan import Plan
-from ...runtime.sections import open_section
-from ...runtime.timeline import Section
+from ...callbacks.monitor.base import BaseMonitor
+from ...callbacks.monitor.monitored_run import close_abandoned_runs
+from ...common.guard import guarded
+from ...common.log import warn_once
+from ...runtime.progress.plan import Plan
+from ...runtime.run.sections import open_section
+from ...runtime.steps import phases
+from ...runtime.steps.timeline import Section
 from .._callers import calling_locals
 from .._intercept import intercept
 from .._lengths import length_of

@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import DefaultFlowCallback, TrainerControl
 
-from ...runtime.plan import Place, Plan
+from ...runtime.progress.plan import LoopPosition, Plan
 from .._lengths import length_of
 
 FRAMEWORK = "Hugging Face Trainer"
@@ -23,7 +23,9 @@ def run_place(args: Any) -> dict[str, Any]:
     return {"root": root, "rank": args.process_index, "world_size": args.world_size}
 
 
-def training_plan(args: Any, state: Any, loader: Any, eval_dataset: Any) -> tuple[Plan, Place]:
+def training_plan(
+    args: Any, state: Any, loader: Any, eval_dataset: Any
+) -> tuple[Plan, LoopPosition]:
     done, last = state.global_step, state.max_steps
     batches = length_of(loader)
     length = math.ceil(batches / args.gradient_accumulation_steps) if batches else None
@@ -59,7 +61,7 @@ def training_plan(args: Any, state: Any, loader: Any, eval_dataset: Any) -> tupl
         validations=validations,
         checkpoints=checkpoints,
     )
-    return plan, Place(done, epoch, epoch_step, validated, saved)
+    return plan, LoopPosition(done, epoch, epoch_step, validated, saved)
 
 
 def _flags_at_last_step(args: Any, state: Any) -> Any:

@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ...callbacks import dist_profiler, scheduled_profiler
 from ...callbacks.liveness import frame_liveness
-from ...runtime.guard import guarded
+from ...callbacks.profiler import dist_profiler, scheduled_profiler
+from ...common.guard import guarded
 from .._callers import calling_locals
 from .._intercept import intercept
 from ._plan import FRAMEWORK, TRAINING_LOOP, run_place

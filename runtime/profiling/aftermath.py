@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from ..log import warn_once
+from ...common.log import warn_once
 
 _BLOCK_STEPS = 20
 _BLOCKS = 3

@@ -10,9 +10,9 @@ from dataclasses import astuple
 
 import msgspec
 
-from ..store import Store
-from .agenda import Agenda, Offer
+from ..ranks.store import Store
 from .schedule import Window
+from .window_queue import Offer, WindowQueue
 
 _YES, _NO = b"yes", b"no"
 
@@ -20,8 +20,8 @@ _YES, _NO = b"yes", b"no"
 class Agreement:
     """One rank's part. Without a store, this rank decides alone."""
 
-    def __init__(self, agenda: Agenda, store: Store | None, world_size: int) -> None:
-        self._agenda = agenda
+    def __init__(self, queue: WindowQueue, store: Store | None, world_size: int) -> None:
+        self._queue = queue
         self._store = store
         self._world_size = world_size
         self._round = 0
@@ -32,9 +32,9 @@ class Agreement:
         if self._store is not None:
             self._store.set(self._key("proposal"), msgspec.json.encode(astuple(window)))
             return self.advance()
-        offer = self._agenda.offer(window)
+        offer = self._queue.offer(window)
         if offer:
-            self._agenda.decide(offer, True)
+            self._queue.decide(offer, True)
         return offer is not None
 
     def advance(self) -> bool | None:
@@ -47,16 +47,16 @@ class Agreement:
             proposal = store.get(self._key("proposal"))
             if proposal is None:
                 return None
-            self._offer = self._agenda.offer(Window(*msgspec.json.decode(proposal)))
+            self._offer = self._queue.offer(Window(*msgspec.json.decode(proposal)))
             if self._offer and store.add(self._key("votes"), 1) == self._world_size:
                 store.set_if_absent(decision_key, _YES)
-        if self._offer is None or self._agenda.step >= self._offer.window.begin:
+        if self._offer is None or self._queue.step >= self._offer.window.begin:
             store.set_if_absent(decision_key, _NO)
         decision = store.get(decision_key)
         if decision is None:
             return None
         if self._offer:
-            self._agenda.decide(self._offer, decision == _YES)
+            self._queue.decide(self._offer, decision == _YES)
         self._round, self._offer = self._round + 1, None
         return decision == _YES
 

@@ -13,7 +13,7 @@ from typing import Protocol
 
 import msgspec
 
-from ..store import Store
+from ..ranks.store import Store
 from .schedule import Window
 
 _PART_BYTES = 4 << 20  # The store refuses values above 8 MiB.
@@ -32,7 +32,7 @@ class Delivery(msgspec.Struct):
     wants_receipt: bool = False
 
 
-class Courier(Protocol):
+class SummaryTransport(Protocol):
     """Where a rank's trace thread leaves its deliveries."""
 
     def open(self) -> None:
@@ -51,7 +51,7 @@ class Courier(Protocol):
 
 
 class Sender:
-    """The Courier of every rank but 0."""
+    """The SummaryTransport of every rank but 0."""
 
     def __init__(self, connect: Callable[[], Store | None]) -> None:
         self._connect = connect

@@ -8,13 +8,13 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..guard import shielded
-from ..log import info
-from ..run import Run
-from .agenda import Agenda
+from ...common.guard import shielded
+from ...common.log import info
+from ..run.run import Run
 from .agreement import Agreement
 from .requests import Answer, Inbox
 from .schedule import Window
+from .window_queue import WindowQueue
 
 _REMOTE_SECONDS = 5.0
 
@@ -31,7 +31,7 @@ class Listener:
         self,
         run: Run,
         name: str,
-        agenda: Agenda,
+        queue: WindowQueue,
         inbox: Inbox | None,
         cooldown_seconds: float,
         clock: Callable[[], float] = time.monotonic,
@@ -40,7 +40,7 @@ class Listener:
         self.poll_seconds = 0.25 + run.world_size / 1000
         self._run = run
         self._name = name
-        self._agenda = agenda
+        self._queue = queue
         self._inbox = inbox
         self._cooldown_seconds = cooldown_seconds
         self._clock = clock
@@ -52,7 +52,7 @@ class Listener:
         self._booked_until = 0
         self._cool_from = -math.inf
         self._next_look = -math.inf
-        self._recent = deque([(clock(), agenda.step)], maxlen=8)
+        self._recent = deque([(clock(), queue.step)], maxlen=8)
 
     def on_slowdown(self, finding: str) -> None:
         if self._clock() >= self._cool_from:
@@ -62,12 +62,12 @@ class Listener:
     def tick(self) -> None:
         if self._deaf:
             return
-        self._recent.append((self._clock(), self._agenda.step))
+        self._recent.append((self._clock(), self._queue.step))
         self._look_for_requests()
         self._deaf = True  # Stays so if the store raises: torch prints a stack for each attempt.
         if self._agreement is None:
             store = self._run.connect(self._name)
-            self._agreement = Agreement(self._agenda, store, self._run.world_size)
+            self._agreement = Agreement(self._queue, store, self._run.world_size)
         if self._proposed or self._run.rank != 0:
             self._settle(self._agreement.advance())
         while self._wishes and self._proposed is None:
@@ -94,7 +94,7 @@ class Listener:
         rate = (step - old_step) / max(now - then, 1e-3)
         seconds, steps = (4 * self.poll_seconds, 2) if self._run.has_store else (0.0, 1)
         lead = (steps + int(rate * seconds)) * 2**self._refusals
-        return self._agenda.schedule.fit(max(self._agenda.step + lead, self._booked_until), reason)
+        return self._queue.schedule.fit(max(self._queue.step + lead, self._booked_until), reason)
 
     def _settle(self, agreed: bool | None) -> None:
         window = self._proposed

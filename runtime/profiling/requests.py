@@ -14,9 +14,9 @@ from typing import TypeVar
 
 import msgspec
 
-from ...analysis.errors import InputError
-from ..host import is_alive, pid_namespace
-from ..run_folder import RunFolder
+from ...common.errors import InputError
+from ...common.processes import is_alive, pid_namespace
+from ...formats.run_folder import RunFolder
 
 _FOLDER = "triggers"
 _HEARTBEAT = f"{_FOLDER}/listening.json"

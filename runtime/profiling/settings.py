@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...analysis.secrets import without_credentials
-from ..arguments import flag, one_of
-from ..log import warn
+from ...common.arguments import flag, one_of
+from ...common.log import warn
+from ...common.secrets import without_credentials
 from .schedule import Schedule
 
 EXPORT_TYPES = ("text", "db")

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from isal import igzip
 
-from ...analysis.reader.names import AFTER_LAST_STEP, LEFT_OUT
+from ...analysis.readers.kineto.names import AFTER_LAST_STEP, LEFT_OUT
 from ...analysis.summary import summarize
 from .pairing import Event, GlooCalls, label_events
 

@@ -8,16 +8,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..guard import shielded
-from ..log import info, warn, warn_once
-from ..run import Run
-from . import device
+from ...common.guard import shielded
+from ...common.log import info, warn, warn_once
+from ..pytorch import device
+from ..pytorch.capture import Capture, NoTraceError
+from ..pytorch.groups import describe_groups
+from ..run.run import Run
 from .aftermath import Aftermath
-from .agenda import Agenda
-from .capture import Capture, NoTraceError
-from .groups import describe_groups
 from .schedule import Window, step_range
 from .settings import Settings
+from .window_queue import WindowQueue
 from .writer import Export, TraceWriter
 
 # How long a trace waits for calls that are open as its window ends. On CUDA kernels go on being
@@ -37,10 +37,12 @@ def _kept(capture: Capture) -> str:
 class Windows:
     """Every window that begins ends in exactly one call to the writer: `add` or `add_nothing`."""
 
-    def __init__(self, run: Run, agenda: Agenda, settings: Settings, writer: TraceWriter) -> None:
+    def __init__(
+        self, run: Run, queue: WindowQueue, settings: Settings, writer: TraceWriter
+    ) -> None:
         self.aftermath = Aftermath(run.rank, device.is_in_use())
         self._run = run
-        self._agenda = agenda
+        self._queue = queue
         self._settings = settings
         self._writer = writer
         self._thread = threading.get_ident()
@@ -71,7 +73,7 @@ class Windows:
             return
         with self._or_give_up():
             self._continue(step)
-        self._next = self._next or (None if self._is_running() else self._agenda.take(step))
+        self._next = self._next or (None if self._is_running() else self._queue.take(step))
         with self._or_give_up():
             self._stop_lingering(step)
         with self._or_give_up():
@@ -94,7 +96,7 @@ class Windows:
         if self._stopped or (self.is_open and threading.get_ident() != self._thread):
             return
         self._stopped = True
-        unreached = self._next or self._agenda.upcoming()
+        unreached = self._next or self._queue.upcoming()
         if self._capture and self._window:
             with self._or_give_up():
                 self._keep_part(self._capture, self._window)
@@ -197,7 +199,7 @@ class Windows:
     def _explain(self, window: Window) -> None:
         if self._run.rank == 0:
             hint = "; lower skip_first, wait or warmup" if window.reason == "schedule" else ""
-            warn(f"no trace of {window}: the run ended at step {self._agenda.step}{hint}")
+            warn(f"no trace of {window}: the run ended at step {self._queue.step}{hint}")
 
     def _skip(self, window: Window, reason: str) -> None:
         warn_once(f"no trace of {window} on rank {self._run.rank}: {reason}", key=reason)
@@ -215,7 +217,7 @@ class Windows:
         elif self._calm_from is None or step >= self._calm_from:
             if self._calm_from is not None:
                 self._calm_from, self._run.signals.profiling = None, False
-            self._agenda.rest()
+            self._queue.rest()
 
     @contextmanager
     def _pause(self) -> Iterator[None]:

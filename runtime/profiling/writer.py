@@ -14,13 +14,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..background import Ticker
-from ..guard import shielded
-from ..helper import Helper
-from ..log import info, warn
-from ..run import Run
-from ..version import FORMAT, VERSION
-from .exchange import Courier, Delivery
+from ...common.guard import shielded
+from ...common.log import info, warn
+from ...common.ticker import Ticker
+from ...formats.version import FORMAT, VERSION
+from ..run.helper import Helper
+from ..run.run import Run
+from .exchange import Delivery, SummaryTransport
 from .pairing import GlooCalls
 from .schedule import Window, step_range
 from .settings import Settings
@@ -56,7 +56,7 @@ class TraceWriter:
         run: Run,
         settings: Settings,
         on_trace_ready: Callable[[str], object] | None,
-        courier: Courier | None,
+        courier: SummaryTransport | None,
     ) -> None:
         import torch
 

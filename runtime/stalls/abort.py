@@ -8,8 +8,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from ..guard import shielded
-from ..log import flush_console
+from ...common.guard import shielded
+from ...common.log import flush_console
 from .exchange import Exchange
 from .processes import Process
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..log import warn
-from ..progress import Alert
-from ..recorder import Position
-from ..run import Run
-from .report import Frame
+from ...common.log import warn
+from ...formats.progress import Alert
+from ...formats.stall_report import Frame
+from ..run.run import Run
+from ..steps.recorder import Position
 from .timer import Reading
 from .wording import recovered_line, slow_line, stall_line
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from ..guard import shielded
-from ..log import warn
-from ..progress import Alert
-from ..run import Run
+from ...common.guard import shielded
+from ...common.log import warn
+from ...formats.progress import Alert
+from ...formats.stall_report import StallReport
+from ..run.run import Run
 from .evidence import add_source, build_report, log_text, write_report
-from .report import StallReport
 from .snapshot import Snapshot
 
 _SOURCE_SECONDS = 0.3

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..store import Store
+from ..ranks.store import Store
 from .processes import Process
 from .snapshot import Snapshot
 

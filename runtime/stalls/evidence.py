@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from ...analysis.words import duration, printable, rank_list
-from ..run_folder import RunFolder
-from .report import TRAINING_THREAD, Frame, RankState, Stack, StallReport
+from ...common.formatting import duration, printable, rank_list
+from ...formats.run_folder import RunFolder
+from ...formats.stall_report import TRAINING_THREAD, Frame, RankState, Stack, StallReport
 from .snapshot import Snapshot
 from .stacks import Frames, framework_of, with_source
 from .verdict import judge

@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from ..background import Ticker
-from ..guard import shielded
-from ..store import Store
+from ...common.guard import shielded
+from ...common.ticker import Ticker
+from ..ranks.store import Store
 from .board import Board, Counters
 from .processes import Process
 from .snapshot import Snapshot, without_answer

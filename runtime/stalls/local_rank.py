@@ -7,12 +7,12 @@ import threading
 import time
 from dataclasses import replace
 
-from ..phases import DATA, is_regular
-from ..recorder import Position, Recorder
-from ..run import Run
-from .collectives import Collectives, examine, glance
+from ...formats.stall_report import TRAINING_THREAD, Frame
+from ..pytorch.collectives import Collectives, examine, glance
+from ..run.run import Run
+from ..steps.phases import DATA, is_regular
+from ..steps.recorder import Position, Recorder
 from .processes import this_process
-from .report import TRAINING_THREAD, Frame
 from .snapshot import Snapshot, brief_snapshot, with_evidence
 from .stacks import live_frames, thread_stack, users_line
 from .timer import Limits, PhaseTimer, Reading

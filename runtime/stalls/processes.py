@@ -18,7 +18,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..host import ProcessState, pid_namespace, stat_fields, state_of
+from ...common.processes import ProcessState, pid_namespace, stat_fields, state_of
 from .stacks import Frames, read_dump
 
 # No launcher uses it, and a process that has lost its handler ignores it.

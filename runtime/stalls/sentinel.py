@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import os
 import select
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -100,7 +101,7 @@ class Sentinel:
 
 def _is_our_thread(stack: str) -> bool:
     """The frame that a thread's `run` calls is the fourth from the end."""
-    ours = os.path.dirname(os.path.dirname(__file__))
+    ours = sys.modules["stepwatch"].__path__[0]
     return "threading.py" in stack and ours in "".join(stack.splitlines()[-4:-3])
 
 
@@ -112,8 +113,8 @@ def _say(text: str) -> None:
 
 
 def _keep(evidence: str, path: str) -> None:
-    from ..guard import shielded
-    from ..run_folder import RunFolder
+    from ...common.guard import shielded
+    from ...formats.run_folder import RunFolder
 
     if path:
         with shielded(f"writing {path}"):

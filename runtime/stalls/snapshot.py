@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from .collectives import Collectives
-from .loader_workers import awaited_worker, worker_stack
+from ...formats.stall_report import TRAINING_THREAD, Activity, RankState
+from ..pytorch.collectives import Collectives
+from ..pytorch.loader_workers import awaited_worker, worker_stack
 from .processes import Process
-from .report import TRAINING_THREAD, Activity, RankState
 from .stacks import Frames, all_stacks, users_line
 from .timer import Limits, Reading
 from .work import DEBUGGER

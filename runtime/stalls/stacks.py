@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 from types import FrameType
 
-from ...analysis.secrets import without_literals
-from .report import TRAINING_THREAD, Frame
+from ...common.secrets import without_literals
+from ...formats.stall_report import TRAINING_THREAD, Frame
 
 Frames = tuple[Frame, ...]
 
@@ -24,7 +24,7 @@ _MOST_THREADS = 16
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _OWN_FOLDERS = tuple(
     f"{Path(__file__).parents[2] / name}{os.sep}"
-    for name in ("callbacks", "integrations", "runtime")
+    for name in ("callbacks", "common", "formats", "integrations", "runtime")
 )
 _TRAINERS = {"lightning", "pytorch_lightning", "lightning_fabric", "keras", "transformers"}
 _TOOLKITS = {"torch", "accelerate", "lightning_utilities", "tqdm", "jax", "numpy", "torchmetrics"}

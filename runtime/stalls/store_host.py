@@ -6,8 +6,8 @@ import os
 import sys
 from dataclasses import replace
 
-from ..store import default_store
-from .report import RankState
+from ...formats.stall_report import RankState
+from ..ranks.store import default_store
 from .snapshot import Snapshot, without_answer
 
 

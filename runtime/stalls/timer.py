@@ -7,9 +7,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..phases import PROFILER, is_regular
-from ..recorder import Position, Recorder
-from ..timeline import Section
+from ..steps.phases import PROFILER, is_regular
+from ..steps.recorder import Position, Recorder
+from ..steps.timeline import Section
 
 _LONGEST_IDLE_GAP = 0.5
 

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..phases import CHECKPOINT, STEP_PHASES
-from .collectives import UNNAMED
-from .report import Activity, Cause, Collective, RankState
+from ...formats.stall_report import Activity, Cause, Collective, RankState
+from ..pytorch.collectives import UNNAMED
+from ..steps.phases import CHECKPOINT, STEP_PHASES
 from .snapshot import Snapshot
 
 # A rank that does not wait holds up those that do. The surest kind of such a rank comes first.

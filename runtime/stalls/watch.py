@@ -11,14 +11,15 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Literal
 
-from ..background import Ticker
-from ..guard import guarded, shielded
-from ..helper import Helper
-from ..log import warn
-from ..phases import PROFILER
-from ..progress import Alert
-from ..recorder import Recorder
-from ..run import Run
+from ...common.guard import guarded, shielded
+from ...common.log import warn
+from ...common.ticker import Ticker
+from ...formats.progress import Alert
+from ...formats.stall_report import StallReport
+from ..run.helper import Helper
+from ..run.run import Run
+from ..steps.phases import PROFILER
+from ..steps.recorder import Recorder
 from .abort import ABORT_STATUS, LONGEST_ABORT_SECONDS, end_job
 from .alarm import Alarm
 from .announcer import Announcer
@@ -26,7 +27,6 @@ from .board import Counters
 from .exchange import STORE_SECONDS, Exchange
 from .local_rank import ThisRank
 from .processes import Process
-from .report import StallReport
 from .sentinel import Beat
 from .snapshot import Snapshot, without_answer
 from .store_host import first_rank_hosts_store, snapshots_without_store

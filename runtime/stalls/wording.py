@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ...analysis.words import duration, rank_list
-from .report import Activity, Cause, Frame, RankState
+from ...common.formatting import duration, rank_list
+from ...formats.stall_report import Activity, Cause, Frame, RankState
 from .timer import Reading
 from .verdict import Verdict, by_collective
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import psutil
 
-from ...analysis.words import byte_size
+from ...common.formatting import byte_size
 from .stacks import Frames, framework_of
 
 DEBUGGER = "it sits in a debugger"
@@ -77,7 +77,7 @@ class WorkWatch:
         return self._seen if self._clock() - self._seen_at <= seconds else None
 
     def look(self, stack: Frames, our_threads: Collection[int | None] = ()) -> None:
-        """Costs milliseconds. `stack` is the training thread's, where it can be had."""
+        """EtaModel milliseconds. `stack` is the training thread's, where it can be had."""
         found: list[str | None] = [self._stack_moved(stack)]
         with suppress(psutil.Error):
             rank = psutil.Process(self._pid)

@@ -9,9 +9,9 @@ import pytest
 
 from stepwatch.analysis import workers
 from stepwatch.analysis.analyze import analyze, analyze_summaries
-from stepwatch.analysis.errors import InputError
-from stepwatch.analysis.results import Analysis
 from stepwatch.analysis.summary import summarize
+from stepwatch.common.errors import InputError
+from stepwatch.formats.analysis import Analysis
 from tests.analysis.synthetic import data_parallel
 from tests.support.ranks import run_python
 

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from stepwatch.analysis.analyze import analyze
-from stepwatch.analysis.errors import InputError
-from stepwatch.analysis.machine import add_machine_share, load_probe
-from stepwatch.analysis.results import Analysis
+from stepwatch.analysis.metrics.machine import add_machine_share, load_probe
+from stepwatch.common.errors import InputError
+from stepwatch.formats.analysis import Analysis
 from tests.analysis.synthetic import Job
 
 PROBE = {

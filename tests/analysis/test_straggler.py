@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from stepwatch.analysis.straggler import _chance_of_noise
+from stepwatch.analysis.diagnosis.straggler import _chance_of_noise
 from tests.analysis.synthetic import (
     LOADER,
     Job,

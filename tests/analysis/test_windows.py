@@ -5,8 +5,8 @@ import gzip
 import pytest
 
 from stepwatch.analysis.analyze import analyze
+from stepwatch.analysis.group_traces import split_windows
 from stepwatch.analysis.summary import RankSummary, Step
-from stepwatch.analysis.windows import split_windows
 from tests.analysis.synthetic import data_parallel
 
 

@@ -17,9 +17,9 @@ import pytest
 
 from stepwatch._cli import main
 from stepwatch._commands import analyze
-from stepwatch.runtime.probe.result import CollectivePoint
+from stepwatch.formats.probe import CollectivePoint
 from tests.analysis.synthetic import data_parallel
-from tests.runtime.probe.made_up import probe_result
+from tests.probe.made_up import probe_result
 from tests.support.needs import need_module
 from tests.support.ranks import Process, run_python
 from tests.support.waiting import wait_until

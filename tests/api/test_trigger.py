@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from stepwatch._cli import main
-from stepwatch.callbacks.scheduled_profiler import ScheduledProfiler
+from stepwatch.callbacks.profiler.scheduled_profiler import ScheduledProfiler
+from stepwatch.formats.run_folder import RunFolder
 from stepwatch.runtime.profiling.requests import Inbox
-from stepwatch.runtime.run_folder import RunFolder
 from tests.callbacks.profiling import recorded_steps, train
 from tests.support.waiting import wait_until
 

@@ -18,8 +18,8 @@ import torch._inductor.config  # The profiler's first start would import it in e
 from fsspec.implementations.memory import MemoryFileSystem
 
 import stepwatch
+from stepwatch.formats import run_folder
 from stepwatch.integrations.loop import DistProfiler, TimeMonitor, track
-from stepwatch.runtime import run_folder
 from tests.support.forked import fork_each
 from tests.support.waiting import wait_until
 

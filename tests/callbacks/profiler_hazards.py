@@ -20,8 +20,8 @@ import torch
 import torch._inductor.config  # The profiler's first start would import it in every child.
 from torch.profiler import profile, schedule
 
-from stepwatch.callbacks.dist_profiler import DistProfiler
-from stepwatch.callbacks.scheduled_profiler import ScheduledProfiler
+from stepwatch.callbacks.profiler.dist_profiler import DistProfiler
+from stepwatch.callbacks.profiler.scheduled_profiler import ScheduledProfiler
 from tests.callbacks.profiling import Zeros, names, traces, train
 from tests.support.waiting import wait_until
 

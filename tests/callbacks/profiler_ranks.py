@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from stepwatch._cli import main as command
-from stepwatch.callbacks.dist_profiler import DistProfiler
-from stepwatch.callbacks.scheduled_profiler import ScheduledProfiler
+from stepwatch.callbacks.profiler.dist_profiler import DistProfiler
+from stepwatch.callbacks.profiler.scheduled_profiler import ScheduledProfiler
 from tests.callbacks.profiling import Zeros, only_outside_training, train
 from tests.support.waiting import wait_until
 

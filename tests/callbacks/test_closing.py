@@ -4,8 +4,8 @@ import pytest
 
 from stepwatch.callbacks import closing
 from stepwatch.callbacks.closing import close_run
-from stepwatch.runtime.run import open_run
-from stepwatch.runtime.run_folder import RunFolder
+from stepwatch.formats.run_folder import RunFolder
+from stepwatch.runtime.run.run import open_run
 from tests.support.waiting import wait_until
 
 

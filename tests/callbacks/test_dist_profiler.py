@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from stepwatch.analysis.results import Analysis
 from stepwatch.analysis.summary import summarize
-from stepwatch.callbacks import profiler_analysis
-from stepwatch.callbacks.dist_profiler import DistProfiler
+from stepwatch.callbacks.profiler import run_analysis
+from stepwatch.callbacks.profiler.dist_profiler import DistProfiler
+from stepwatch.formats.analysis import Analysis
 from tests.callbacks.profiling import analysis, events, recorded_steps, trace_paths, traces, train
 from tests.support.needs import need_pinned_torch
 from tests.support.ranks import run_ranks
@@ -153,9 +153,9 @@ def test_the_analysis_holds_only_the_newest_windows(monkeypatch, no_faults):
     train(DistProfiler(skip_first=0, warmup=0, active=1, repeat=4, output_dir="run"), 4)
     assert [window["steps"] for window in analysis("run")["windows"]] == [[0], [1], [2], [3]]
 
-    monkeypatch.setattr(profiler_analysis, "_MOST_WINDOWS", 3)
+    monkeypatch.setattr(run_analysis, "_MOST_WINDOWS", 3)
     summary = summarize(str(trace_paths("run")[0])).to_bytes()
-    _, files = profiler_analysis.extend(Path("run/analysis.json").read_bytes(), [summary], ())
+    _, files = run_analysis.extend(Path("run/analysis.json").read_bytes(), [summary], ())
     kept = Analysis.from_json(files["analysis.json"]).windows
     assert [window.steps for window in kept] == [[2], [3], [0]]
 

@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from stepwatch.callbacks.dist_profiler import DistProfiler
-from stepwatch.callbacks.scheduled_profiler import ScheduledProfiler
-from stepwatch.runtime.flight_recorder import NCCL, Pending
-from stepwatch.runtime.profiling import aftermath, device, torch_state, windows
+from stepwatch.callbacks.profiler.dist_profiler import DistProfiler
+from stepwatch.callbacks.profiler.scheduled_profiler import ScheduledProfiler
+from stepwatch.runtime.profiling import aftermath, windows
+from stepwatch.runtime.pytorch import device, profiler_state
+from stepwatch.runtime.pytorch.flight_recorder import NCCL, Pending
 from tests.callbacks.profiling import names, recorded_steps, traces, train
 from tests.support.clock import FakeClock
 
@@ -45,7 +46,7 @@ def test_a_failure_waits_for_no_collective(gpu, log, pending, dry, steps):
 
     assert (recorded_steps("."), gpu.waits) == (steps, [])
     assert len(log.having("collectives are still pending on the GPU")) == (not steps)
-    assert not torch_state.thread_is_recorded()
+    assert not profiler_state.thread_is_recorded()
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,7 @@ def test_a_window_neither_begins_nor_ends_in_a_graph_capture(gpu, captured, reco
     seen = []
 
     def each(step):
-        seen.append(torch_state.thread_is_recorded())
+        seen.append(profiler_state.thread_is_recorded())
         gpu.capturing = step in captured
 
     train(ScheduledProfiler(**EARLY), 8, each=each)
@@ -69,8 +70,8 @@ def test_a_validation_in_the_warm_up_is_not_collected(gpu):
 
     def each(step):
         if step == 1:
-            profiler.call_left_out(lambda: claimed.append(torch_state.is_claimed()))
-            claimed.append(torch_state.is_claimed())
+            profiler.call_left_out(lambda: claimed.append(profiler_state.is_claimed()))
+            claimed.append(profiler_state.is_claimed())
 
     train(profiler, 5, each=each)
     assert (claimed, recorded_steps(".")) == ([False, True], [[2, 3]])

@@ -15,10 +15,11 @@ import numpy as np
 import pytest
 import torch
 
-from stepwatch.callbacks.dist_profiler import DistProfiler
-from stepwatch.callbacks.scheduled_profiler import ScheduledProfiler
-from stepwatch.runtime.profiling import torch_state, writer
-from stepwatch.runtime.run import open_run
+from stepwatch.callbacks.profiler.dist_profiler import DistProfiler
+from stepwatch.callbacks.profiler.scheduled_profiler import ScheduledProfiler
+from stepwatch.runtime.profiling import writer
+from stepwatch.runtime.pytorch import profiler_state
+from stepwatch.runtime.run.run import open_run
 from tests.callbacks.profiling import (
     analysis,
     assert_only_training_was_recorded,
@@ -39,7 +40,7 @@ AT_ONCE = {"skip_first": 0, "warmup": 0, "active": 1}
 def test_the_default_window_holds_its_steps_and_no_others(log):
     alive = []
     profiler = ScheduledProfiler(metadata={"lr": np.float32(0.5), "data": Path("/d"), "q": '"\n\\'})
-    train(profiler, 12, each=lambda step: alive.append(torch_state.is_claimed()))
+    train(profiler, 12, each=lambda step: alive.append(profiler_state.is_claimed()))
 
     (trace,), (path,) = traces("."), trace_paths(".")
     assert names(trace, "ProfilerStep") == [f"ProfilerStep#{step}" for step in (7, 8, 9)]
@@ -90,8 +91,8 @@ def test_a_run_shorter_than_the_schedule_gets_one_line(log, steps):
         f"stepwatch: no trace of steps 7-9: the run ended at step {steps}; "
         "lower skip_first, wait or warmup"
     ]
-    assert not torch_state.is_claimed()
-    assert not torch_state.thread_is_recorded()
+    assert not profiler_state.is_claimed()
+    assert not profiler_state.thread_is_recorded()
 
 
 def test_a_partial_window_is_kept_and_labelled(log):
@@ -231,9 +232,9 @@ def test_the_monitors_checks_are_told_of_pauses_and_slow_steps():
 def test_a_first_step_with_too_many_events_is_not_exported(log, monkeypatch, counted):
     kept = []
     if not counted:  # Then the process's memory stands in for the count.
-        monkeypatch.setattr(torch_state, "_block_counter", lambda: None)
+        monkeypatch.setattr(profiler_state, "_block_counter", lambda: None)
         memory = SimpleNamespace(memory_info=lambda: SimpleNamespace(rss=2000 * len(kept)))
-        monkeypatch.setattr(torch_state, "psutil", SimpleNamespace(Process=lambda: memory))
+        monkeypatch.setattr(profiler_state, "psutil", SimpleNamespace(Process=lambda: memory))
 
     def each(step):
         kept.extend(torch.ones(1) for _ in range(30_000 if step == 0 else 0))

@@ -4,9 +4,9 @@ import json
 import random
 from pathlib import Path
 
-from stepwatch.analysis import results
-from stepwatch.runtime.progress import Progress
-from stepwatch.runtime.stalls.report import Collective, Frame, RankState, Stack, StallReport
+from stepwatch.formats import analysis as results
+from stepwatch.formats.progress import Progress
+from stepwatch.formats.stall_report import Collective, Frame, RankState, Stack, StallReport
 
 BEGAN = 1_700_000_000.0
 RUN = "20231114-221320-000aaaa"

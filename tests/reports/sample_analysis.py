@@ -1,6 +1,6 @@
 """An analysis with every table filled, in which each foreign name is `name`."""
 
-from stepwatch.analysis import results
+from stepwatch.formats import analysis as results
 
 AWKWARD_NAMES = [
     "=SUM(1,2)",

@@ -8,10 +8,10 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from stepwatch.analysis.results import Analysis
-from stepwatch.analysis.words import printable
-from stepwatch.reports.export import write_analysis
-from stepwatch.runtime.run_folder import RunFolder
+from stepwatch.common.formatting import printable
+from stepwatch.formats.analysis import Analysis
+from stepwatch.formats.run_folder import RunFolder
+from stepwatch.reports.export.analysis_files import write_analysis
 from tests.reports.sample_analysis import AWKWARD_NAMES, sample_analysis
 from tests.support.ranks import ROOT
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from stepwatch.analysis.errors import InputError
-from stepwatch.analysis.reader.discovery import find_traces
-from stepwatch.reports import perfetto
-from stepwatch.reports.perfetto import LEAD_US, write_perfetto
+from stepwatch.analysis.readers.discovery import find_traces
+from stepwatch.common.errors import InputError
+from stepwatch.reports.export import perfetto
+from stepwatch.reports.export.perfetto import LEAD_US, write_perfetto
 from tests.reports.sample_analysis import sample_analysis
 
 CLOCKS = (5_000_000.0, 9_000_000_000.125)

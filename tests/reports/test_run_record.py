@@ -3,9 +3,9 @@ import json
 import fsspec
 import pytest
 
-from stepwatch.analysis.errors import InputError
-from stepwatch.reports.run_record import find_run_folder, read_run
-from stepwatch.runtime.run_folder import RunFolder
+from stepwatch.common.errors import InputError
+from stepwatch.formats.run_folder import RunFolder
+from stepwatch.reports.load.run_record import find_run_folder, read_run
 from tests.reports.made_up import LATER_RUN, RUN, MadeUpRun, made_up_window
 
 

@@ -1,11 +1,11 @@
 import pytest
 
-from stepwatch.analysis.words import printable
-from stepwatch.reports.probe_tables import print_probe
-from stepwatch.reports.tables import print_analysis
-from stepwatch.reports.terminal import open_console
+from stepwatch.common.formatting import printable
+from stepwatch.reports.terminal.console import open_console
+from stepwatch.reports.terminal.probe_tables import print_probe
+from stepwatch.reports.terminal.tables import print_analysis
+from tests.probe.made_up import probe_result
 from tests.reports.sample_analysis import AWKWARD_NAMES, sample_analysis
-from tests.runtime.probe.made_up import probe_result
 
 
 @pytest.fixture

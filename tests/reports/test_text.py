@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from stepwatch.reports.text import describe_window, verdict_lines
+from stepwatch.reports.terminal.text import describe_window, verdict_lines
 from tests.reports.sample_analysis import AWKWARD_NAMES, sample_window
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from stepwatch.runtime.model_hooks import watch_model
-from stepwatch.runtime.pace.watch import PaceWatch
-from stepwatch.runtime.recorder import Recorder
-from stepwatch.runtime.run import open_run
+from stepwatch.runtime.pytorch.model_hooks import watch_model
+from stepwatch.runtime.run.run import open_run
+from stepwatch.runtime.steps.recorder import Recorder
+from stepwatch.runtime.stragglers.watch import PaceWatch
 from tests.support.waiting import wait_until
 
 DELAY = 0.08

@@ -1,6 +1,6 @@
 import pytest
 
-from stepwatch.runtime.communication import Communication, from_reducer
+from stepwatch.runtime.pytorch.communication import Communication, from_reducer
 
 RECORD = {
     "forward_compute_time_start": 10e9,

@@ -3,9 +3,9 @@ import time
 
 import pytest
 
-from stepwatch.runtime import delivery
-from stepwatch.runtime.delivery import Courier, PercentSink, finish
-from stepwatch.runtime.progress import Alert, Progress
+from stepwatch.formats.progress import Alert, Progress
+from stepwatch.runtime.progress import sink_worker
+from stepwatch.runtime.progress.sink_worker import PercentSink, SinkWorker, finish
 from tests.support.waiting import wait_until
 
 FINISHED = Progress(percent=100.0, state="finished")
@@ -34,13 +34,13 @@ class Sink:
 
 @pytest.fixture(autouse=True)
 def _patient_end_and_quick_retries(monkeypatch):
-    monkeypatch.setattr(delivery, "FINAL_WAIT_SECONDS", 60)
-    monkeypatch.setattr(delivery, "_FIRST_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(sink_worker, "FINAL_WAIT_SECONDS", 60)
+    monkeypatch.setattr(sink_worker, "_FIRST_RETRY_SECONDS", 0.01)
 
 
 def test_a_slow_sink_gets_the_first_the_newest_and_the_last():
     sink = Sink(blocked=True)
-    courier = Courier(sink)
+    courier = SinkWorker(sink)
     for percent in range(50):
         courier.send(at(percent))
     sink.free.set()
@@ -51,11 +51,11 @@ def test_a_slow_sink_gets_the_first_the_newest_and_the_last():
 
 def test_a_sink_that_hangs_holds_up_neither_another_nor_the_end(log, monkeypatch):
     stuck, healthy = Sink(blocked=True), Sink()
-    couriers = [Courier(stuck), Courier(healthy)]
+    couriers = [SinkWorker(stuck), SinkWorker(healthy)]
     for courier in couriers:
         courier.send(at(0))
     wait_until(lambda: healthy.got)
-    monkeypatch.setattr(delivery, "FINAL_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(sink_worker, "FINAL_WAIT_SECONDS", 0.05)
     finish(couriers, FINISHED)
     wait_until(lambda: 100 in healthy.got)
     assert stuck.got == []
@@ -65,7 +65,7 @@ def test_a_sink_that_hangs_holds_up_neither_another_nor_the_end(log, monkeypatch
 
 def test_an_outage_costs_one_warning_and_ends_with_the_newest_state(log):
     sink = Sink(down=True)
-    courier = Courier(sink)
+    courier = SinkWorker(sink)
     courier.send(at(1))
     courier.send(at(2))
     wait_until(lambda: sink.tried > 3)
@@ -78,7 +78,7 @@ def test_an_outage_costs_one_warning_and_ends_with_the_newest_state(log):
 
 def test_the_last_update_is_retried_a_bounded_number_of_times():
     sink = Sink(down=True)
-    finish([Courier(sink)], FINISHED)
+    finish([SinkWorker(sink)], FINISHED)
     assert sink.tried == 3
 
 
@@ -86,14 +86,14 @@ def test_a_sink_that_exits_ends_nothing(log):
     def leave(progress):
         raise SystemExit(1)
 
-    finish([Courier(leave)], FINISHED)
+    finish([SinkWorker(leave)], FINISHED)
     assert len(log.having("SystemExit")) == 1
 
 
 def test_a_sinks_own_pace_delays_neither_an_alert_nor_the_end():
     sink = Sink()
     sink.min_seconds = 3600
-    courier = Courier(sink)
+    courier = SinkWorker(sink)
     courier.send(at(0))
     wait_until(lambda: sink.got)
     courier.send(at(1))

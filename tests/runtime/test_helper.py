@@ -6,9 +6,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from stepwatch.runtime import helper as module
-from stepwatch.runtime.helper import Helper, WorkerError
-from stepwatch.runtime.host import is_running
+from stepwatch.common.processes import is_running
+from stepwatch.runtime.run import helper as module
+from stepwatch.runtime.run.helper import Helper, WorkerError
 from tests.support.ranks import Process
 from tests.support.waiting import wait_until
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from stepwatch.runtime.model_hooks import watch_model
-from stepwatch.runtime.recorder import Recorder
+from stepwatch.runtime.pytorch.model_hooks import watch_model
+from stepwatch.runtime.steps.recorder import Recorder
 from tests.runtime import ddp_job
 from tests.support.clock import FakeClock
 from tests.support.ranks import run_ranks

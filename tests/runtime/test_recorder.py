@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from stepwatch.runtime import timers
-from stepwatch.runtime.recorder import Recorder
+from stepwatch.runtime.steps import timers
+from stepwatch.runtime.steps.recorder import Recorder
 from tests.support.clock import FakeClock
 
 

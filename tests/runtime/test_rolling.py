@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from stepwatch.runtime.rolling import Pace, RollingMean
+from stepwatch.runtime.progress.rolling import Pace, RollingMean
 
 
 def pace_of(durations, history=50):

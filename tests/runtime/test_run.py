@@ -7,9 +7,9 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from stepwatch.runtime.run import open_run
-from stepwatch.runtime.run_folder import RunFolder
-from stepwatch.runtime.store import Store, own_connection
+from stepwatch.formats.run_folder import RunFolder
+from stepwatch.runtime.ranks.store import Store, own_connection
+from stepwatch.runtime.run.run import open_run
 from tests.support.ranks import store_on_loopback
 
 MONITOR, PROFILER = object(), object()

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 
 import stepwatch
 from stepwatch._cli import main
-from stepwatch.reports.run_record import read_run
-from stepwatch.runtime.run_folder import RunFolder
+from stepwatch.formats.run_folder import RunFolder
+from stepwatch.reports.load.run_record import read_run
 from tests.integrations.lightning.watching import Stream, Watcher
 from tests.stored.make import EPOCH_STEPS, Model
 from tests.support.training import quiet_trainer

@@ -56,4 +56,4 @@ def test_unset_it_imports_next_to_nothing():
     )
     added, *modules = run_python(["-c", code], env={"STEPWATCH": ""}).output.split()
     assert added == "[]"
-    assert modules == ["stepwatch._autostart", "stepwatch.runtime", "stepwatch.runtime.version"]
+    assert modules == ["stepwatch._autostart", "stepwatch.formats", "stepwatch.formats.version"]

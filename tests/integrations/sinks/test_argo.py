@@ -1,8 +1,8 @@
 import pickle
 from dataclasses import replace
 
+from stepwatch.formats.progress import Progress
 from stepwatch.integrations.sinks import ArgoSink, KubeflowSink, sinks_from_environment
-from stepwatch.runtime.progress import Progress
 from tests.integrations.sinks.common import HALFWAY, failure_of, run_example
 from tests.support.ranks import run_python
 

@@ -4,9 +4,9 @@ from datetime import datetime
 
 import pytest
 
+from stepwatch.formats.progress import Progress
 from stepwatch.integrations.loop import TimeMonitor, track
 from stepwatch.integrations.sinks import KubeflowSink
-from stepwatch.runtime.progress import Progress
 from tests.integrations.sinks.common import HALFWAY, SECRET, failure_of, run_example
 from tests.support.waiting import wait_until
 

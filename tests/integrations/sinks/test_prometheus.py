@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from stepwatch.formats.progress import Progress
 from stepwatch.integrations.sinks import PrometheusSink
-from stepwatch.runtime.progress import Progress
 from tests.integrations.sinks.common import EXAMPLES, HALFWAY, fetch, run_example
 from tests.support.needs import need_module, need_program
 from tests.support.ranks import Process, free_port

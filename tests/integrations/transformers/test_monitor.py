@@ -21,7 +21,7 @@ def watched_train(train_dataset, eval_dataset=None, resume=None, **options):
 
     def step_begins(*_):
         seen.append(monitor.progress)
-        ran["planned saves"] = monitor._run.tracker.course.plan.checkpoints
+        ran["planned saves"] = monitor._run.tracker.plans.plan.checkpoints
 
     hooks = Hooks(
         on_step_begin=step_begins,

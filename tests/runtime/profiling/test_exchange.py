@@ -2,7 +2,7 @@ import random
 
 from stepwatch.runtime.profiling.exchange import Delivery, Receiver, Sender
 from stepwatch.runtime.profiling.schedule import Window
-from stepwatch.runtime.store import Store, own_connection
+from stepwatch.runtime.ranks.store import Store, own_connection
 from tests.support.ranks import store_on_loopback
 
 WINDOW = Window(5, 7, 10)

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from stepwatch.runtime.profiling.agenda import Agenda
 from stepwatch.runtime.profiling.listener import Listener
 from stepwatch.runtime.profiling.schedule import Schedule
-from stepwatch.runtime.store import Store
+from stepwatch.runtime.profiling.window_queue import WindowQueue
+from stepwatch.runtime.ranks.store import Store
 from tests.support.clock import FakeClock
 from tests.support.ranks import store_on_loopback
 
@@ -15,15 +15,15 @@ from tests.support.ranks import store_on_loopback
 class Job:
     def __init__(self, size):
         self.store, self.clock = store_on_loopback(), FakeClock()
-        self.agendas = [Agenda(Schedule(0, 0, 1, 2, 1, enabled=False)) for _ in range(size)]
+        self.queues = [WindowQueue(Schedule(0, 0, 1, 2, 1, enabled=False)) for _ in range(size)]
         self.listeners = [self._listener(rank, size) for rank in range(size)]
         self.taken = [[] for _ in range(size)]
 
     def _listener(self, rank, size):
         run = SimpleNamespace(rank=rank, world_size=size, has_store=size > 1)
         run.connect = lambda name: Store(self.store, name) if size > 1 else None
-        listener = Listener(run, "test/", self.agendas[rank], None, 600, self.clock)
-        self.agendas[rank].await_decision = lambda offer: listener.tick()
+        listener = Listener(run, "test/", self.queues[rank], None, 600, self.clock)
+        self.queues[rank].await_decision = lambda offer: listener.tick()
         return listener
 
     def tick(self, *ranks):
@@ -33,9 +33,9 @@ class Job:
     def step(self, count, listening=None):
         for _ in range(count):
             self.clock.advance(1)
-            for agenda, taken in zip(self.agendas, self.taken, strict=True):
-                agenda.step += 1
-                if window := agenda.take(agenda.step):
+            for queue, taken in zip(self.queues, self.taken, strict=True):
+                queue.step += 1
+                if window := queue.take(queue.step):
                     taken.append(window.start)
             self.tick(*listening or ())
 

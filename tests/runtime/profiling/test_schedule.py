@@ -3,8 +3,8 @@ import warnings
 
 from torch.profiler import ProfilerAction, schedule
 
-from stepwatch.runtime.profiling.agenda import Agenda
 from stepwatch.runtime.profiling.schedule import Schedule, Window
+from stepwatch.runtime.profiling.window_queue import WindowQueue
 from tests.support.needs import need_pinned_torch
 
 PHASES = {
@@ -22,9 +22,9 @@ def test_every_schedule_gives_the_steps_that_torch_gives():
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             torchs = schedule(**dict(zip(names, numbers, strict=True)))
-        agenda, ours = Agenda(Schedule(*numbers, origin=100)), {}
+        queue, ours = WindowQueue(Schedule(*numbers, origin=100)), {}
         for step in range(100, 140):
-            if window := agenda.take(step):
+            if window := queue.take(step):
                 ours |= dict.fromkeys(range(window.begin, window.start), "warm")
                 ours |= dict.fromkeys(range(window.start, window.stop), "record")
         assert [ours.get(100 + n) for n in range(40)] == [PHASES[torchs(n)] for n in range(40)]
@@ -39,11 +39,11 @@ def test_an_extra_window_never_overlaps_a_scheduled_one():
 
 
 def test_nothing_is_due_between_windows():
-    agenda = Agenda(Schedule(skip_first=0, wait=995, warmup=2, active=3, repeat=2))
+    queue = WindowQueue(Schedule(skip_first=0, wait=995, warmup=2, active=3, repeat=2))
     due = []
     for _ in range(3):
-        agenda.rest()
-        due.append(agenda.due)
-        agenda.take(agenda.due if due[-1] < 5000 else 5000)
+        queue.rest()
+        due.append(queue.due)
+        queue.take(queue.due if due[-1] < 5000 else 5000)
 
     assert due == [995, 1995, float("inf")]

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from stepwatch.analysis.reader.names import LEFT_OUT
+from stepwatch.analysis.readers.kineto.names import LEFT_OUT
 from stepwatch.runtime.profiling import trace_file
 from stepwatch.runtime.profiling.pairing import GlooCalls, Issued
 from tests.callbacks.profiling import events, load, names

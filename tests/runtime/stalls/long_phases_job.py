@@ -10,8 +10,7 @@ import torch.distributed as dist
 
 import stepwatch
 from stepwatch.integrations.loop import TimeMonitor, track
-from stepwatch.runtime import flight_recorder
-from stepwatch.runtime.stalls import collectives
+from stepwatch.runtime.pytorch import collectives, flight_recorder
 
 LIMITS = {"stall_seconds": 1.5, "stall_factor": 0, "grace_seconds": 60, "abort_seconds": 1}
 

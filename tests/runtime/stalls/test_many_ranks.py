@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.many_ranks import SimulatedJob, SimulatedRank
-from stepwatch.runtime.run_folder import RunFolder
+from stepwatch.formats.run_folder import RunFolder
 from stepwatch.runtime.stalls import exchange
 from tests.support.clock import FakeClock
 from tests.support.ranks import store_on_loopback

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from stepwatch.runtime.stalls.report import Frame
+from stepwatch.formats.stall_report import Frame
 from stepwatch.runtime.stalls.stacks import read_dump, thread_stack, users_line
 
 SITE = "/env/site-packages"

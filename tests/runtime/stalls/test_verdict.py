@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
+from stepwatch.formats.stall_report import Collective, Frame, RankState
 from stepwatch.runtime.stalls.evidence import build_report, log_text
-from stepwatch.runtime.stalls.report import Collective, Frame, RankState
 from stepwatch.runtime.stalls.snapshot import Snapshot, without_answer
 from stepwatch.runtime.stalls.store_host import snapshots_without_store
 

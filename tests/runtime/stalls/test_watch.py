@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from stepwatch import StallReport
-from stepwatch.runtime.recorder import Recorder
-from stepwatch.runtime.run import open_run
+from stepwatch.runtime.run.run import open_run
 from stepwatch.runtime.stalls.watch import StallWatch
-from stepwatch.runtime.timeline import Section
+from stepwatch.runtime.steps.recorder import Recorder
+from stepwatch.runtime.steps.timeline import Section
 from tests.support.clock import FakeClock
 from tests.support.waiting import wait_until
 

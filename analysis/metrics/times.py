@@ -1,0 +1,105 @@
+"""Where each rank's time went, over the window and in each step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..intervals import Floats, covered, intersect, join, subtract, union
+from ..summary import Intervals, RankSummary
+from .split import Split
+
+Fields = dict[str, Any]  # The fields of results.Times.
+
+
+class RankTime:
+    """One rank's time as sets, on the common clock."""
+
+    def __init__(self, summary: RankSummary, shift: float, split: Split) -> None:
+        calls = split.calls
+        self.summary, self.shift, self.rank = summary, shift, summary.rank or 0
+        self.rows = rows = calls.of_rank[self.rank]
+        self.matched = matched = rows[split.matched[rows]]
+        self.compute: Intervals = summary.compute + shift
+        self.comm = union(calls.start[rows], calls.end[rows])
+        self.transfer = union(calls.start[matched] + split.wait[matched], calls.end[matched])
+        # While one collective moves data, waiting in another costs nothing more.
+        self.wait = subtract(union(calls.start[matched], calls.end[matched]), self.transfer)
+        self.busy_in_comm = intersect(self.comm, self.compute)
+        self.exposed_wait = subtract(self.wait, self.busy_in_comm)
+
+        by_number = {step.number: step for step in summary.steps}
+        steps = sorted(by_number.values(), key=lambda step: step.start)
+        self.steps = [step.number for step in steps]
+        # A device runs behind its host: a step lasts until its last collective has ended.
+        last_end = dict.fromkeys(self.steps, -np.inf)
+        by_end = rows[np.argsort(calls.end[rows])]
+        last_end.update(zip(calls.step[by_end].tolist(), calls.end[by_end].tolist(), strict=True))
+        ends = [max(step.end + shift, last_end[step.number]) for step in steps]
+        self.step_ends: Floats = np.maximum.accumulate(np.array(ends, dtype=np.float64))
+        self.step_starts: Floats = np.array([step.start + shift for step in steps], np.float64)
+        self.step_starts[1:] = np.maximum(self.step_starts[1:], self.step_ends[:-1])
+
+        edges = [self.step_starts[:1], self.step_ends[-1:]]
+        edges += [each[[0, -1]].ravel() for each in (self.comm, self.compute) if len(each)]
+        known = (
+            np.concatenate(edges) if steps or len(edges) > 2 else [shift, shift + summary.duration]
+        )
+        self.start, self.end = float(np.min(known)), float(np.max(known))
+
+    def phase(self, name: str) -> Intervals:
+        return self.summary.phases[name] + self.shift
+
+    def traced(self) -> Intervals:
+        """All the time of which the trace says what filled it."""
+        spans = np.array([(span.start, span.end) for span in self.summary.spans]).reshape(-1, 2)
+        phases = map(self.phase, self.summary.phases)
+        return join(self.comm, self.compute, spans + self.shift, *phases)
+
+    def figures(self) -> tuple[Fields, list[Fields]]:
+        """The whole window's times, and each step's."""
+        starts, ends = np.append(self.start, self.step_starts), np.append(self.end, self.step_ends)
+
+        def inside(intervals: Intervals) -> Floats:
+            return covered(intervals, starts, ends)
+
+        comm, compute, overlap = inside(self.comm), inside(self.compute), inside(self.busy_in_comm)
+        measured, matched = self.summary.compute_source is not None, len(self.matched) > 0
+        columns = {
+            "duration_us": ends - starts,
+            "comm_us": comm,
+            "transfer_us": inside(self.transfer) if matched else None,
+            "wait_us": inside(self.wait) if matched else None,
+            "compute_us": compute if measured else None,
+            "overlap_us": overlap if measured else None,
+            "exposed_us": comm - overlap,
+            "exposed_transfer_us": (
+                inside(subtract(self.transfer, self.busy_in_comm)) if matched else None
+            ),
+            "exposed_wait_us": inside(self.exposed_wait) if matched else None,
+            "idle_us": ends - starts - compute - comm + overlap if measured else None,
+        }
+        lists = [
+            [None] * len(starts) if each is None else np.maximum(each, 0).round(3).tolist()
+            for each in columns.values()
+        ]
+        whole, *steps = (
+            _with_share(dict(zip(columns, row, strict=True))) for row in zip(*lists, strict=True)
+        )
+        return whole, steps
+
+
+def mean_times(rows: list[Fields]) -> Fields:
+    """The mean of each field over the rows that know it."""
+    means: Fields = {}
+    for name in rows[0]:
+        known = [row[name] for row in rows if row[name] is not None]
+        means[name] = round(sum(known) / len(known), 3) if known else None
+    return _with_share(means)
+
+
+def _with_share(fields: Fields) -> Fields:
+    comm, overlap = fields["comm_us"], fields["overlap_us"]
+    fields["overlap_pct"] = round(100 * overlap / comm, 3) if comm and overlap is not None else None
+    return fields

@@ -1,0 +1,217 @@
+"""Collectives on gloo: each worker's annotation, joined to the call that queued it.
+
+No id links the two. Workers take calls from a queue but may start them out of order, and the
+annotation of a call near the end of a trace can be missing. So an annotation is only ever paired
+with a call of its own operation and size that came before it.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+from msgspec.structs import replace
+
+from ...summary import POINT_TO_POINT, Collective
+from .describe import describe
+from .events import Events, Mark, Rows
+from .job import Job
+from .kernels import ToMicroseconds, enclosing
+from .names import Role, operation_in
+
+_WORKERS_PER_GROUP = 2
+_LIST_REDUCE_SCATTER = "c10d::reduce_scatter_"
+
+
+@dataclass(eq=False, slots=True)
+class _Call:
+    mark: int
+    start: float
+    end: float
+    operation: str  # As gloo runs it.
+    elements: int | None
+    blocks: bool
+    has_parts: bool  # Whether gloo may run it as several annotations.
+
+
+@dataclass(eq=False, slots=True)
+class _Work:
+    mark: int
+    start: float
+    end: float
+    lane: str
+    operation: str
+    elements: int | None
+    group: str | None
+    sequence: int | None
+    call: _Call | None = None
+
+
+_Describer = Callable[[_Work], Collective]
+
+
+def gloo_collectives(events: Events, job: Job, micros: ToMicroseconds) -> list[Collective]:
+    annotations, rows = events.rows(Role.GLOO), events.rows(Role.CALL)
+    if not len(annotations):
+        return []
+    marks, lanes = events.marks, list(map(str, events.threads))
+    call_facts = cache(lambda mark: _call_facts(marks[mark]))
+    work_facts = cache(lambda i: (operation_in(marks[i].name), marks[i].arguments.elements()))
+    calls = [_Call(i, start, end, *call_facts(i)) for i, start, end in _columns(rows, micros)]
+    works = [
+        _Work(*row, lanes[thread], *work_facts(row[0]), *job.recorded.get(key, (None, None)))
+        for row, thread, key in zip(
+            _columns(annotations, micros),
+            annotations["thread"].tolist(),
+            annotations["id"].tolist(),
+            strict=True,
+        )
+    ]
+
+    # Sends and receives, also those of a monitored barrier, start inside their call.
+    inside = enclosing(rows, annotations["thread"], annotations["start"]).tolist()
+    for work, index in zip(works, inside, strict=True):
+        if work.operation in POINT_TO_POINT and index >= 0:
+            work.call = calls[index]
+    queued = [work for work in works if work.operation not in POINT_TO_POINT]
+    nccl = events.rows(Role.NCCL)
+    on_gpu = set(enclosing(rows, nccl["thread"], nccl["start"]).tolist())
+    _pair([call for index, call in enumerate(calls) if index not in on_gpu], queued)
+
+    @cache
+    def describe_once(group: str | None, *indices: int) -> Collective:
+        return describe([marks[index] for index in indices], "gloo", job, group)
+
+    def described(work: _Work) -> Collective:
+        return describe_once(work.group, work.mark, *([work.call.mark] if work.call else []))
+
+    _infer_groups(queued, job, described)
+    return _collectives(works, marks, described)
+
+
+def _columns(rows: Rows, micros: ToMicroseconds) -> list[tuple[int, float, float]]:
+    times = (micros(rows[column]).tolist() for column in ("start", "end"))
+    return list(zip(rows["mark"].tolist(), *times, strict=True))
+
+
+def _call_facts(mark: Mark) -> tuple[str, int | None, bool, bool]:
+    operation, arguments = operation_in(mark.name), mark.arguments
+    elements = arguments.elements(0)
+    if operation in ("all_gather", "gather", "all_to_all", "reduce_scatter"):
+        elements = elements if mark.name == _LIST_REDUCE_SCATTER else arguments.elements(1)
+    has_parts = False
+    if operation == "reduce_scatter":  # One all_reduce for each tensor.
+        inputs: object = [*arguments.shapes(), [], []][1]
+        several = "coalesced" in mark.name and (not isinstance(inputs, list) or len(inputs) != 1)
+        operation, has_parts = "all_reduce", several or mark.name == _LIST_REDUCE_SCATTER
+        elements = None if several else elements
+    elif operation in ("barrier", "scatter"):
+        operation, elements = ("none" if "monitored" in mark.name else operation), None
+    blocks = isinstance(arguments.values, list) and "False" in arguments.values  # async_op
+    return operation, elements, blocks, has_parts
+
+
+def _infer_groups(works: list[_Work], job: Job, described: _Describer) -> None:
+    """Each group has workers of its own, and those of a newer group have higher thread ids."""
+    known = {work.lane: group for work in works if (group := described(work).group)}
+    known.update((work.lane, work.group) for work in works if work.group)
+    lanes = sorted({work.lane for work in works}, key=lambda lane: (len(lane), lane))
+    seats = [group for group in job.candidates("gloo") for _ in range(_WORKERS_PER_GROUP)]
+
+    def first_fit(lanes: list[str], seats: list[str]) -> dict[str, str | None]:
+        free = iter(seats)
+        return {lane: next((g for g in free if known.get(lane, g) == g), None) for lane in lanes}
+
+    earliest, latest = first_fit(lanes, seats), first_fit(lanes[::-1], seats[::-1])
+    fits = None not in earliest.values()
+    for work in works:
+        certain = fits and earliest[work.lane] == latest[work.lane]
+        work.group = work.group or (earliest[work.lane] if certain else known.get(work.lane))
+
+
+def _pair(calls: list[_Call], works: list[_Work]) -> None:
+    # Sizes tell the calls of an operation apart only if both sides always have them.
+    unsized = {call.operation for call in calls if call.elements is None}
+    unsized |= {work.operation for work in works if work.elements is None}
+    queues: dict[object, tuple[list[_Call], list[_Work]]] = defaultdict(lambda: ([], []))
+    for call in calls:
+        queues[call.operation, call.operation in unsized or (call.elements,)][0].append(call)
+    for work in works:
+        queues[work.operation, work.operation in unsized or (work.elements,)][1].append(work)
+    for alike_calls, alike_works in queues.values():
+        _pair_alike(alike_calls, _in_recorded_order(alike_works))
+
+
+def _in_recorded_order(works: list[_Work]) -> list[_Work]:
+    """Keep each group's places in the list, but fill them by sequence number."""
+    numbered: dict[str | None, list[_Work]] = defaultdict(list)
+    for work in sorted(works, key=lambda work: -(work.sequence or 0)):
+        if work.sequence is not None:
+            numbered[work.group].append(work)
+    return [work if work.sequence is None else numbered[work.group].pop() for work in works]
+
+
+def _pair_alike(calls: list[_Call], works: list[_Work]) -> None:
+    """First come, first served; but pass over calls whose annotation is evidently missing."""
+    starts = [call.start for call in calls]
+    issued = [bisect_right(starts, work.start) for work in works]  # Calls made before each.
+    # The latest call that a work can take and still leave one for each later work.
+    latest, bound = [], len(calls)
+    for count in reversed(issued):
+        bound = min(bound, count) - 1
+        latest.append(bound)
+    latest.reverse()
+
+    in_parts = sum(call.has_parts for call in calls)
+    usual_parts = (len(works) - len(calls)) / max(in_parts, 1) + 1
+    waiting, parts, idle_since = 0, 0, float("-inf")
+    for work, count, last in zip(works, issued, latest, strict=True):
+        previous = calls[waiting - 1] if waiting else None
+        if (
+            previous
+            and previous.has_parts
+            and (
+                waiting >= count  # The next call has not been made.
+                or (parts < round(usual_parts) and idle_since > calls[waiting].start)
+            )
+        ):
+            work.call = previous
+            parts += 1
+        elif waiting < count:
+            while waiting < last and _was_missed(calls, waiting, work, idle_since):
+                waiting += 1
+            work.call = calls[waiting]
+            waiting, parts = waiting + 1, 1
+        idle_since = max(idle_since, work.end)
+
+
+def _was_missed(calls: list[_Call], waiting: int, work: _Work, idle_since: float) -> bool:
+    """Whether `work`, which started after the next two calls, belongs to the later one."""
+    call, following = calls[waiting : waiting + 2]
+    ignored_for = following.start - max(call.start, idle_since)
+    return call.blocks or ignored_for > max(1000.0, 10 * (work.start - following.start))
+
+
+def _collectives(works: list[_Work], marks: list[Mark], described: _Describer) -> list[Collective]:
+    by_call: dict[object, list[_Work]] = defaultdict(list)
+    for work in works:
+        by_call[work.call or work].append(work)
+    collectives = []
+    for parts in by_call.values():
+        first, call = parts[0], parts[0].call
+        collective = replace(
+            described(first),
+            start=first.start,
+            end=max(part.end for part in parts),
+            issued=call.start if call else None,
+            lane=first.lane,
+            finished=all(marks[part.mark].arguments.finished is not False for part in parts),
+        )
+        if collective.operation not in POINT_TO_POINT:
+            numbers = [part.sequence for part in parts if part.sequence is not None]
+            collective.sequence = min(numbers, default=None)
+        collectives.append(collective)
+    return collectives

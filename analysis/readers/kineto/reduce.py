@@ -1,0 +1,203 @@
+"""Read one trace and reduce it to a RankSummary."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import Counter
+from contextlib import closing
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from ....common.errors import InputError
+from ...intervals import Floats
+from ...summary import Collective, Intervals, RankSummary, Span, Step, no_intervals
+from ..source import CUT_OFF
+from .events import BAD_TIMES, Events, decode_events
+from .gloo import gloo_collectives
+from .host import after_closure, operator_time, phase_times, read_steps
+from .job import Job
+from .kernels import kernel_collectives, lacks_launches
+from .names import Role, skim_verdict
+from .skim import Skimmer
+from .stream import LOST_EVENTS, TraceStream
+
+_KEPT_ONE_BY_ONE = (Role.STEP, Role.COLLECTIVE_KERNEL, Role.CALL, Role.NCCL, Role.GLOO)
+_SPAN_KINDS: dict[Role, Literal["host", "compute", "memory"]] = {
+    Role.KERNEL: "compute",
+    Role.MEMORY: "memory",
+}
+
+
+def reduce_trace(path: str) -> RankSummary:
+    events, keys, partial_view = _read(path, everything=False)
+    # The first pass bets on a GPU trace in Kineto's order. It loses rarely, and only time.
+    if partial_view and (not _has_kernels(events) or lacks_launches(events)):
+        del events
+        events, keys, _ = _read(path, everything=True)
+    if not events.count:
+        cause = "is cut off before its first event" if events.notes[CUT_OFF] else "has no events"
+        raise InputError(f"{path}: the trace {cause}")
+    return _summarize(path, events, keys)
+
+
+def _read(path: str, *, everything: bool) -> tuple[Events, dict[str, Any], bool]:
+    """Return the events, the other keys, and whether operators or launches may be left out."""
+    events = Events()
+    with closing(TraceStream(path)) as stream:
+        everything = everything or stream.keys.get("deviceProperties") == []
+        skimmer = Skimmer(partial(skim_verdict, everything=everything))
+        for block, text in stream.blocks(decode_events, skimmer):
+            events.add(block, text)
+    events.notes += stream.notes
+    return events, stream.keys, skimmer.dropped_any and not everything
+
+
+def _has_kernels(events: Events) -> bool:
+    return Role.KERNEL in events.stretches or bool(len(events.rows(Role.COLLECTIVE_KERNEL)))
+
+
+def _summarize(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
+    job = Job(keys, path)
+    source, compute = _compute(events)
+    memory = events.stretches[Role.MEMORY].merged()
+    phases = phase_times(events)
+    spans = _spans(events, with_operators=source != "kernels")
+
+    edges = [span.start for span in spans[:1]] + [span.end for span in spans]
+    for intervals in (compute, memory, *phases.values()):
+        edges += intervals.ravel()[[0, -1]].tolist() if len(intervals) else []
+    for rows in map(events.rows, _KEPT_ONE_BY_ONE):
+        edges += [float(rows["start"][0]), float(rows["end"].max())] if len(rows) else []
+    origin = int(min(edges, default=0) // 1000) * 1000
+    file_origin_ns = origin + (events.reference_us or 0) * 1000
+
+    def micros(times: Floats) -> Floats:
+        return (times - origin) / 1000
+
+    steps, left_out, leftover = read_steps(events, micros)
+    collectives = kernel_collectives(events, job, micros) + gloo_collectives(events, job, micros)
+    unrecognised = _unrecognised(events, job, collectives)
+    collectives = _in_issue_order(collectives, steps, leftover)
+    compute = micros(compute)
+    if job.metadata and steps and source != "kernels":
+        # Our profiler stays alive after its last step, for calls that are still open. One that
+        # the job left open for steps on end says nothing about the time that it needed.
+        late = steps[-1].end + max(step.end - step.start for step in steps)
+        collectives = [each for each in collectives if each.end <= late]
+        compute = compute[compute[:, 0] < leftover]
+    return RankSummary(
+        path=path,
+        rank=job.rank,
+        world_size=job.world_size,
+        host=job.host,
+        backend=job.backend,
+        origin_ns=file_origin_ns + _base_time(keys, file_origin_ns),
+        file_origin_us=file_origin_ns / 1000,
+        duration=(max(edges, default=origin) - origin) / 1000,
+        groups=job.groups,
+        group_descriptions=job.descriptions,
+        steps=steps,
+        collectives=collectives,
+        unrecognised=unrecognised,
+        compute=compute,
+        compute_source=source,
+        memory=micros(memory),
+        phases={name: micros(intervals) for name, intervals in phases.items()},
+        left_out=left_out,
+        spans=[
+            Span(span.kind, span.name, (span.start - origin) / 1000, (span.end - origin) / 1000)
+            for span in spans
+        ],
+        metadata=job.metadata,
+        warnings=_warnings(events.notes),
+    )
+
+
+def _base_time(keys: dict[str, Any], origin_ns: int) -> int:
+    """What the file's times count from. Beside absolute times, a base is not added twice."""
+    base = keys.get("baseTimeNanoseconds")
+    usable = isinstance(base, int | float) and 0 < base < 4e18 and abs(origin_ns) < 1e18
+    return int(base or 0) if usable else 0
+
+
+def _compute(events: Events) -> tuple[Literal["kernels", "operators"] | None, Intervals]:
+    if _has_kernels(events):
+        return "kernels", events.stretches[Role.KERNEL].merged()
+    # With NCCL the operators only queue work for a GPU, of which this trace shows nothing.
+    if not events.operators or len(events.rows(Role.NCCL)):
+        return None, no_intervals()
+    if any(thread.was_packed for thread in events.operators.values()):
+        events.notes["has too many operators to keep apart, so their overlap is approximate"] = 1
+    return "operators", operator_time(events)
+
+
+def _spans(events: Events, *, with_operators: bool) -> list[Span]:
+    """In the events' nanoseconds."""
+    spans = []
+    for role, longest in events.longest.items():
+        if role is Role.OPERATOR and not with_operators:
+            continue
+        own = [Span(_SPAN_KINDS.get(role, "host"), *event) for event in longest.events()]
+        if role is Role.OPTIMIZER and own:
+            starts = after_closure(events, *np.array([(span.start, span.end) for span in own]).T)
+            for span, start in zip(own, starts.tolist(), strict=True):
+                span.start = start
+        spans += own
+    return sorted(spans, key=lambda span: (span.start, -span.end, span.name, span.kind))
+
+
+def _in_issue_order(
+    collectives: list[Collective], steps: list[Step], leftover: float
+) -> list[Collective]:
+    """Sort by issue and give each its step. One whose issue is missing keeps its place in line."""
+    collectives.sort(key=lambda collective: collective.start)
+    first_issued: dict[str, float] = {}
+    next_issue: dict[str, float] = {}
+    when = []
+    for collective in reversed(collectives):
+        if (time := collective.issued) is None:
+            time = min(collective.start, next_issue.get(collective.lane, collective.start))
+        else:
+            next_issue[collective.lane], first_issued[collective.lane] = time, collective.start
+        when.append(time)
+    when.reverse()
+
+    starts = [step.start for step in steps]
+    for collective, time in zip(collectives, when, strict=True):
+        from_before = collective.start < first_issued.get(collective.lane, -1.0)
+        if (
+            not from_before
+            and (index := bisect_right(starts, time))
+            and time <= steps[index - 1].end
+        ):
+            collective.step = steps[index - 1].number
+    order = sorted(range(len(when)), key=when.__getitem__)
+    return [collectives[index] for index in order if when[index] < leftover]
+
+
+def _unrecognised(events: Events, job: Job, collectives: list[Collective]) -> str | None:
+    if job.world_size == 1:  # Alone, NCCL has nothing to launch.
+        return None
+    backends = {collective.backend for collective in collectives}
+    calls = Counter(events.marks[mark].name for mark in events.rows(Role.CALL)["mark"].tolist())
+    symmetric = sum(count for name, count in calls.items() if name.startswith("symm_mem::"))
+    if (nccl := len(events.rows(Role.NCCL))) and "nccl" not in backends:
+        if _has_kernels(events):
+            return f"the kernels of its {nccl} NCCL calls were not recognised"
+        return f"its {nccl} NCCL calls cannot be timed, as no GPU activity was recorded"
+    if symmetric and "symm_mem" not in backends:
+        return f"the kernels of its {symmetric} symmetric memory calls were not recognised"
+    if collectives:
+        return None
+    if calls:
+        return f"the work behind its {calls.total()} collective calls was not recognised"
+    if job.world_size or len(events.rows(Role.PARAMETERS)):
+        return "no collectives were recognised, though the trace is from a distributed job"
+    return None
+
+
+def _warnings(notes: Counter[str]) -> list[str]:
+    counted = (LOST_EVENTS, BAD_TIMES)
+    return [f"{note} ({notes[note]})" if note in counted else note for note in sorted(+notes)]

@@ -1,0 +1,1 @@
+"""The TimeMonitor, free of any framework."""

@@ -1,0 +1,373 @@
+"""What every TimeMonitor is: its arguments, its readings, and the calls that adapters make."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from ...common.arguments import number, optional_callable, optional_folder, whole_number
+from ...common.guard import guarded
+from ...formats.progress import Progress, State
+from ...formats.stall_report import StallReport
+from ...runtime.progress.plan import LoopPosition, Plan
+from ...runtime.progress.sink_worker import Sink
+from ...runtime.progress.tracker import Readings, Tracker
+from ...runtime.pytorch.model_hooks import watch_model
+from ...runtime.run.run import open_run
+from ...runtime.stalls.watch import check_on_stall
+from ...runtime.steps import phases
+from ...runtime.steps.recorder import Recorder
+from ..portable import Portable
+from .monitored_run import MonitoredRun, close_abandoned_runs
+
+_STEPS_BEFORE_FIRST_LINE = 5
+_NEVER = 1 << 29
+_EVALUATION_PHASES = {"test": phases.TEST, "predict": phases.PREDICT}
+
+
+def _ignore(_: object) -> None:
+    pass
+
+
+class BaseMonitor(Portable):
+    """Progress, ETA, hangs and stragglers of a training job.
+
+    Args:
+        num_epoch, num_train_steps, num_val_steps, num_test_steps: The number of epochs, and the
+            batches of an epoch, a validation and a test. 0 asks the framework.
+        epoch_history, step_history: How many epochs and batches the averages cover.
+        update_progress_callback: Called with the percentage, on rank 0, off the training thread.
+        sinks: Each is called with a `Progress`, in the same way.
+        progress_seconds: The least time between updates. The first and the last always go out.
+        log_seconds: The time between progress lines in the log.
+        stall_seconds, stall_factor: A step's phase stalls once it has lasted longer than both
+            the seconds and the factor times its usual time. A rare phase is then only slow.
+        grace_seconds: The limit for a rare phase, and for one with no usual time yet.
+        on_stall: "log", "abort", or a function that takes the `StallReport`.
+        abort_seconds: How long a stall lasts before "abort" acts. By default 10 x stall_seconds.
+        output_dir: The run folder. By default `stepwatch/<run id>` in the framework's folder.
+    """
+
+    _user_callables = ("update_progress_callback", "sinks", "on_stall")
+    _live: ClassVar[tuple[str, ...]] = ("_run",)
+    _clock: Callable[[], float] | None = None
+
+    def __init__(
+        self,
+        num_epoch: int = 0,
+        num_train_steps: int = 0,
+        num_val_steps: int = 0,
+        num_test_steps: int = 0,
+        epoch_history: int = 5,
+        step_history: int = 50,
+        update_progress_callback: Callable[[float], object] | None = None,
+        *,
+        sinks: Iterable[Sink] = (),
+        progress_seconds: float = 1.0,
+        log_seconds: float = 60.0,
+        stall_seconds: float = 30.0,
+        stall_factor: float = 20.0,
+        grace_seconds: float = 600.0,
+        on_stall: str | Callable[[StallReport], object] = "log",
+        abort_seconds: float | None = None,
+        output_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        super().__init__()
+        self.num_epoch = whole_number("num_epoch", num_epoch)
+        self.num_train_steps = whole_number("num_train_steps", num_train_steps)
+        self.num_val_steps = whole_number("num_val_steps", num_val_steps)
+        self.num_test_steps = whole_number("num_test_steps", num_test_steps)
+        self.epoch_history = whole_number("epoch_history", epoch_history, least=1)
+        self.step_history = whole_number("step_history", step_history, least=1)
+        self.update_progress_callback: Callable[[float], object] | None = optional_callable(
+            "update_progress_callback", update_progress_callback
+        )
+        self.sinks = _check_sinks(sinks)
+        self.progress_seconds = number("progress_seconds", progress_seconds)
+        self.log_seconds = number("log_seconds", log_seconds)
+        self.stall_seconds = number("stall_seconds", stall_seconds, above=True)
+        self.stall_factor = number("stall_factor", stall_factor)
+        self.grace_seconds = number("grace_seconds", grace_seconds, above=True)
+        self.on_stall = check_on_stall(on_stall)
+        self.abort_seconds = (
+            None if abort_seconds is None else number("abort_seconds", abort_seconds)
+        )
+        self.output_dir = optional_folder("output_dir", output_dir)
+        self._run: MonitoredRun | None = None
+        self._kept = Readings(self._progress_before_a_run())
+        vars(self).update(_IDLE)
+
+    # Steps below are batches of training, validation and test together.
+
+    @property
+    def progress(self) -> Progress:
+        return self._read().progress
+
+    def get_progress(self) -> float | None:
+        """The percentage, or None while the run's length cannot be known."""
+        return self.progress.percent
+
+    @property
+    def average_step(self) -> float | None:
+        return self._read().average_step
+
+    @property
+    def average_epoch(self) -> float | None:
+        return self._read().average_epoch
+
+    @property
+    def current_step(self) -> int:
+        return self.progress.step
+
+    @property
+    def total_steps(self) -> int | None:
+        return self.progress.steps
+
+    @property
+    def current_epoch(self) -> int:
+        """The epoch under way, from 1."""
+        return self.progress.epoch
+
+    @property
+    def total_epochs(self) -> int | None:
+        return self.progress.epochs
+
+    @property
+    def is_running(self) -> bool:
+        return self._open_run is not None
+
+    @property
+    def is_training(self) -> bool:
+        """True during a fit, except in its validations."""
+        run = self._open_run
+        return run is not None and run.tracker.trains and self._evaluating is None
+
+    def is_stalling(self) -> bool:
+        return self._run is not None and self._run.is_stalling()
+
+    def _read(self) -> Readings:
+        run = self._run
+        return self._kept if run is None else run.read()
+
+    @property
+    def _open_run(self) -> MonitoredRun | None:
+        run = self._run
+        return run if run is not None and run.final is None else None
+
+    def _progress_before_a_run(self) -> Progress:
+        train_steps = self.num_epoch * self.num_train_steps
+        steps = train_steps + self.num_epoch * self.num_val_steps + self.num_test_steps
+        return Progress(
+            percent=0.0,
+            train_steps=train_steps or None,
+            epochs=self.num_epoch or None,
+            steps=steps if train_steps else None,
+        )
+
+    def _portable_state(self) -> dict[str, Any]:
+        return super()._portable_state() | _IDLE | {"_kept": self._read()}
+
+    # What follows is for adapters. No call raises, and outside a run none does anything.
+
+    _enter: Callable[[str], None]
+    _end_step: Callable[[int], None]
+    _until_due: int
+    _fetch_phase: str
+    _evaluating: str | None
+    _first_line_is_due: bool
+
+    @guarded
+    def begin_run(
+        self,
+        plan: Plan | None,
+        *,
+        framework: str,
+        stage: str = "fit",
+        start: LoopPosition | None = None,
+        root: str | os.PathLike[str] | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        device: Any = None,
+        model: Any = None,
+        mark_phases: bool = False,
+        after_backward: str = phases.OTHER,
+        still_running: Callable[[], bool] | None = None,
+        sinks: Iterable[Sink] = (),
+        steps_before: int = 0,
+    ) -> None:
+        """`sinks` are the platform's. Without a plan, give it to `set_plan` once it is known."""
+        self.end_run("failed")
+        close_abandoned_runs()
+        recorder = Recorder(self._clock or time.monotonic)
+        if device is not None:
+            recorder.use_device(device)
+        run = open_run(
+            self, root=root, output_dir=self.output_dir, rank=rank, world_size=world_size
+        )
+        recorder.may_fold = run.world_size == 1
+        histories = self.step_history, self.epoch_history
+        tracker = Tracker(recorder, stage, run.id, *histories, steps_before)
+        self._run = monitored = MonitoredRun(self, run, recorder, tracker, still_running)
+        monitored.undo.callback(vars(self).update, _IDLE)
+        monitored.start(stage, framework, sinks)
+        self._enter, self._end_step = recorder.enter, recorder.end_step
+        self._until_due, self._first_line_is_due = _STEPS_BEFORE_FIRST_LINE, True
+        if stage != "fit":
+            self._evaluating = _EVALUATION_PHASES.get(stage, phases.VALIDATION)
+        if model is not None and stage == "fit":
+            monitored.undo.callback(
+                watch_model(recorder, model, mark_phases=mark_phases, after_backward=after_backward)
+            )
+        if plan is not None:
+            self.set_plan(plan, start)
+
+    @guarded
+    def set_plan(self, plan: Plan, start: LoopPosition | None = None) -> None:
+        """Give or replace the plan. `start` is where a resumed run begins."""
+        if run := self._open_run:
+            given = {
+                "epochs": self.num_epoch,
+                "epoch_steps": self.num_train_steps,
+                "val_steps": self.num_val_steps,
+            }
+            if not run.tracker.trains:
+                by_phase = {phases.VALIDATION: self.num_val_steps, phases.TEST: self.num_test_steps}
+                given = {"test_steps": by_phase.get(self._evaluating or "", 0)}
+            is_first = run.tracker.plans.plan is None
+            overrides: dict[str, Any] = {name: count for name, count in given.items() if count}
+            run.tracker.set_plan(replace(plan, **overrides), start)
+            if is_first:
+                run.send_first()
+
+    @guarded
+    def end_run(self, state: State = "finished") -> None:
+        if run := self._run:
+            run.close(state)
+            self._kept, self._run = run.read(), None
+
+    @guarded
+    def begin_epoch(self, epoch: int, epoch_step: int = 0) -> None:
+        """`epoch` counts from 0. `epoch_step` is the number of its batches done before a resume."""
+        if run := self._open_run:
+            # The first epoch may find its loader started, so it says nothing about later ones.
+            is_first = run.tracker.train_step == run.tracker.plans.start.step
+            self._stay_in(phases.TRAINING_START if is_first else phases.EPOCH_START)
+            self._fetch_phase = phases.DATA if is_first else phases.FIRST_FETCH
+            run.tracker.begin_epoch(epoch, epoch_step)
+
+    @guarded
+    def end_epoch(self, whole: bool = True) -> None:
+        """An epoch that a limit cut short is not `whole`, and its length is not learned."""
+        if run := self._open_run:
+            self._stay_in(phases.EPOCH_END)
+            run.tracker.end_epoch(whole)
+
+    def enter(self, phase: str) -> None:
+        self._enter(phase)
+
+    def begin_fetch(self) -> None:
+        self._enter(self._fetch_phase)
+
+    def begin_batch(self) -> None:
+        self._enter(phases.FORWARD)
+
+    def end_batch(self, count: int = 1, then: str = phases.DATA) -> None:
+        if count > 0:
+            self._end_step(count)
+        self._enter(then)
+        self._fetch_phase = phases.DATA
+        self._until_due -= count
+        if self._until_due <= 0:
+            self._on_due()
+
+    @guarded
+    def begin_validation(self, sanity: bool = False) -> None:
+        run = self._open_run
+        if run and run.tracker.trains:
+            self.end_validation()
+            self._evaluating = phases.SANITY_CHECK if sanity else phases.VALIDATION
+            self._stay_in(phases.SANITY_CHECK if sanity else phases.VALIDATION_START)
+            run.tracker.begin_round(run.recorder.position().since, sanity)
+
+    def end_eval_batch(self, count: int = 1, then: str | None = None) -> None:
+        run, phase = self._run, self._evaluating
+        if run is None or phase is None or count < 1:
+            return
+        run.tracker.evaluated.append((count, run.recorder.clock()))
+        if phase is not phases.SANITY_CHECK:
+            self._enter(then or phase)
+        if not run.tracker.trains:
+            self._until_due -= count
+            if self._until_due <= 0:
+                self._on_due()
+
+    @guarded
+    def end_validation(self) -> None:
+        run, phase = self._open_run, self._evaluating
+        if run and run.tracker.trains and phase is not None:
+            self._evaluating = None
+            is_sanity = phase is phases.SANITY_CHECK
+            self._stay_in(phases.TRAINING_START if is_sanity else phases.VALIDATION_END)
+            run.tracker.end_round()
+
+    def begin_checkpoint(self) -> None:
+        """The checkpoint lasts until the next mark."""
+        self._stay_in(phases.CHECKPOINT)
+
+    def begin_wait(self) -> None:
+        """This rank now waits for others, until `end_wait` or the next mark."""
+        if run := self._run:
+            run.recorder.begin_wait()
+
+    def end_wait(self) -> None:
+        if run := self._run:
+            run.recorder.end_wait()
+
+    @guarded
+    def _stay_in(self, phase: str) -> None:
+        # Entering twice would split one long stay in two, and the short part would become usual.
+        if (run := self._open_run) and run.recorder.phase_now != phase:
+            self._enter(phase)
+            if not phases.is_regular(phase):
+                run.recorder.before_pause()
+
+    def figures(self) -> dict[str, float]:
+        """Numbers for the framework's logger. Empty on other ranks, and for a second monitor."""
+        run = self._open_run
+        return (run.figures() or {}) if run else {}
+
+    @guarded
+    def _on_due(self) -> None:
+        """Runs when `_until_due` more batches have ended."""
+        self._until_due = _NEVER
+        if self._first_line_is_due and (run := self._open_run):
+            to_go = _STEPS_BEFORE_FIRST_LINE - run.tracker.batches_seen
+            if to_go > 0:
+                self._until_due = to_go
+            else:
+                self._first_line_is_due = False
+                run.log_soon()
+
+
+_IDLE: dict[str, Any] = {
+    "_enter": _ignore,
+    "_end_step": _ignore,
+    "_until_due": _NEVER,
+    "_fetch_phase": phases.DATA,
+    "_evaluating": None,
+    "_first_line_is_due": False,
+}
+
+
+def _check_sinks(sinks: object) -> tuple[Sink, ...]:
+    complaint = "sinks must be a list of callables that take a Progress, not {!r}"
+    if isinstance(sinks, str | bytes) or not isinstance(sinks, Iterable):
+        raise TypeError(complaint.format(sinks))
+    checked = tuple(sinks)
+    for sink in checked:
+        if not callable(sink) or isinstance(sink, type):
+            raise TypeError(complaint.format([sink]))
+    return checked

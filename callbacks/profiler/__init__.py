@@ -1,0 +1,1 @@
+"""The profilers, free of any framework."""

@@ -1,0 +1,1 @@
+"""What every part needs: wording of figures, errors, checks, logging, threads and processes."""

@@ -1,0 +1,1 @@
+"""What is stored: each file as typed records, for its writer and its readers."""

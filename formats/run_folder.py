@@ -1,0 +1,148 @@
+"""A run's folder, local or behind an fsspec URL. Files appear in it whole or not at all."""
+
+import os
+import posixpath
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import fsspec
+import msgspec
+from fsspec.implementations.local import make_path_posix
+
+from ..common.secrets import url_without_credentials
+from ..common.worker import Worker
+from .version import FORMAT
+
+_Result = TypeVar("_Result")
+ANSWER_SECONDS = 10.0
+_SLOWEST_BYTES_A_SECOND = 1e6
+
+
+class RunFolder:
+    """Names are relative and use forward slashes. Nothing is reached before the first call.
+
+    With a `run_id` it belongs to a running job. Its calls then run on a thread of their own, and
+    raise TimeoutError where a dead mount would block them.
+    """
+
+    def __init__(self, location: str | os.PathLike[str], run_id: str | None = None) -> None:
+        given = os.fspath(location)
+        protocol, path = fsspec.core.split_protocol(given)
+        self.is_local = protocol in (None, "file", "local")
+        self._address: str = (make_path_posix(path) if self.is_local else given).rstrip("/") or "/"
+        self.location = url_without_credentials(self._address)
+        self.writer = Worker("files")
+        self._run_id = run_id
+        self._opened: tuple[Any, str] | None = None
+        self._claimed: set[str] = set()
+
+    @property
+    def fs(self) -> Any:
+        return self._connected()[0]
+
+    @property
+    def root(self) -> str:
+        return self._address if self.is_local else self._connected()[1]
+
+    def _connected(self) -> tuple[Any, str]:
+        # On the shared instance, our writes would join the transaction of a Lightning checkpoint.
+        self._opened = self._opened or fsspec.core.url_to_fs(
+            self._address, skip_instance_cache=True
+        )
+        return self._opened
+
+    def path(self, name: str) -> str:
+        """The name as `self.fs` takes it; an absolute path where the folder is local."""
+        return posixpath.join(self.root, name)
+
+    def url(self, name: str) -> str:
+        """The name as it is shown and stored: without credentials."""
+        return posixpath.join(self.location, name)
+
+    def address(self, name: str) -> str:
+        """The name as fsspec can open it. It may hold credentials, so never show or store it."""
+        return posixpath.join(self._address, name)
+
+    def exists(self, name: str) -> bool:
+        return bool(self._bounded(lambda: self._fresh().exists(self.path(name))))
+
+    def names(self, folder: str = "") -> list[str]:
+        """What a subfolder holds, sorted, without unfinished files. A missing one holds nothing."""
+        try:
+            paths = self._bounded(lambda: self._fresh().ls(self.path(folder), detail=False))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        found = (posixpath.basename(path.rstrip("/")) for path in paths)
+        return sorted(name for name in found if not name.endswith(".partial"))
+
+    def read_bytes(self, name: str) -> bytes:
+        return bytes(self._bounded(lambda: self.fs.cat_file(self.path(name))))
+
+    def write_bytes(self, name: str, data: bytes) -> None:
+        self._bounded(
+            lambda: self._place(name, lambda path: self.fs.pipe_file(path, data)), len(data)
+        )
+
+    def write_json(self, name: str, content: Mapping[str, Any]) -> None:
+        """Write one of our own formats, which all carry the format's number."""
+        encoded = msgspec.json.encode({"format": FORMAT, **content})
+        self.write_bytes(name, msgspec.json.format(encoded, indent=1) + b"\n")
+
+    def put_file(self, name: str, local_path: str | os.PathLike[str]) -> None:
+        """A long upload gets a thread of its own, so that it delays no heartbeat."""
+        self.exists("")  # A folder that is known not to answer raises here at once.
+        self._bounded(
+            lambda: self._place(name, lambda path: self.fs.put_file(os.fspath(local_path), path)),
+            os.path.getsize(local_path),
+            Worker("upload"),
+        )
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._bounded(lambda: self.fs.rm_file(self.path(name)))
+
+    def remove_if_empty(self, folder: str) -> None:
+        with suppress(OSError):
+            if self.is_local:
+                self._bounded(lambda: os.rmdir(self.path(folder)))
+
+    def claim(self, name: str) -> None:
+        """Call before writing a name that every run uses: an earlier run's file is moved aside."""
+        if self._run_id is None or name in self._claimed:
+            return
+        if self.exists(name):
+            self._bounded(lambda: self._move(name, f"earlier/before-{self._run_id}/{name}"))
+        self._claimed.add(name)
+
+    def _bounded(
+        self, call: Callable[[], _Result], size: int = 0, worker: Worker | None = None
+    ) -> _Result:
+        if self._run_id is None:
+            return call()
+        if self.writer.is_stuck and not self.writer.is_this_thread:
+            raise TimeoutError(f"no answer within {ANSWER_SECONDS:.0f} s")
+        return (worker or self.writer).call(call, ANSWER_SECONDS + size / _SLOWEST_BYTES_A_SECOND)
+
+    def _fresh(self) -> Any:
+        self.fs.invalidate_cache()
+        return self.fs
+
+    def _move(self, name: str, to: str) -> None:
+        self.fs.makedirs(posixpath.dirname(self.path(to)), exist_ok=True)
+        self.fs.mv(self.path(name), self.path(to))
+
+    def _place(self, name: str, write: Callable[[str], object]) -> None:
+        path = self.path(name)
+        self.fs.makedirs(posixpath.dirname(path), exist_ok=True)
+        if not self.is_local:
+            write(path)  # Object stores publish an upload only when it is complete.
+            return
+        unfinished = f"{path}.{uuid.uuid4().hex[:8]}.partial"
+        try:
+            write(unfinished)
+            os.replace(unfinished, path)
+        finally:
+            with suppress(OSError):
+                os.unlink(unfinished)

@@ -1,0 +1,46 @@
+"""One rank's own speed: memory bandwidth and matrix products."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+from ..formats.probe import MatmulPoint, MemoryPoint
+from .spread import FEWEST_SAMPLES, Spread
+
+if TYPE_CHECKING:
+    import torch
+
+
+def measure_memory(device: torch.device, size: int, seconds: float) -> MemoryPoint:
+    import torch
+
+    # Written once, so that no page is first touched inside the measurement.
+    source = torch.ones(size // 4, dtype=torch.float32, device=device)
+    spread = _autorange("target.copy_(source)", seconds, source=source, target=source.clone())
+    return MemoryPoint(size, *spread, spread.billions_per_second(2 * size))
+
+
+def measure_matmul(device: torch.device, size: int, seconds: float) -> MatmulPoint:
+    import torch
+
+    dtype = torch.float16 if device.type == "cuda" else torch.float32
+    # Random values: a GPU draws less power on constant ones, which would hide throttling.
+    left, right, out = (torch.randn(size, size, dtype=dtype, device=device) for _ in range(3))
+    spread = _autorange("torch.mm(left, right, out=out)", seconds, left=left, right=right, out=out)
+    name = str(dtype).removeprefix("torch.")
+    return MatmulPoint(size, name, *spread, spread.billions_per_second(2 * size**3))
+
+
+def _autorange(statement: str, seconds: float, **tensors: torch.Tensor) -> Spread:
+    import torch
+    from torch.utils.benchmark import Timer
+
+    timer = Timer(statement, globals=dict(tensors), num_threads=torch.get_num_threads())
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    # One call may return a single block, up to ten times as long as asked for: no spread, and
+    # over budget. Several short calls avoid both.
+    while len(times) < FEWEST_SAMPLES or time.perf_counter() < deadline:
+        times += timer.blocked_autorange(min_run_time=seconds / 8).times
+    return Spread.of(times)

@@ -1,0 +1,1 @@
+"""An analysis as JSON, CSV, SQLite and a timeline."""

@@ -1,0 +1,36 @@
+"""An analysis as an SQLite database. docs/analysis-formats.md describes the schema."""
+
+from __future__ import annotations
+
+import sqlite3
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from ...formats.analysis import Analysis
+from .rows import TABLES
+
+
+def database_bytes(analysis: Analysis) -> bytes:
+    """The content of `analysis.db`."""
+    # Built on a local disk: SQLite can't write to a URL, and its locks fail on many shared disks.
+    with tempfile.TemporaryDirectory(prefix="stepwatch-") as folder:
+        path = Path(folder, "analysis.db")
+        with closing(sqlite3.connect(path)) as database:
+            database.execute("PRAGMA journal_mode = OFF")
+            database.execute("PRAGMA synchronous = OFF")
+            _fill(database, analysis)
+            database.commit()
+        return path.read_bytes()
+
+
+def _fill(database: sqlite3.Connection, analysis: Analysis) -> None:
+    database.execute(f"PRAGMA user_version = {analysis.format:d}")
+    database.execute("CREATE TABLE meta (format INTEGER)")
+    database.execute("INSERT INTO meta VALUES (?)", [analysis.format])
+    for table in TABLES:
+        # Only our own names become SQL. Everything from a trace is a bound value.
+        columns = ", ".join(f"{column.name} {column.sql_type}" for column in table.header)
+        database.execute(f"CREATE TABLE {table.name} ({columns})")
+        places = ", ".join("?" * len(table.header))
+        database.executemany(f"INSERT INTO {table.name} VALUES ({places})", table.rows(analysis))

@@ -1,0 +1,190 @@
+"""All ranks' traces as one timeline on one clock, for ui.perfetto.dev.
+
+Events pass through in batches, so the size of the traces does not matter. Each rank gets
+processes, threads and flow ids of its own, since the files' numbers collide.
+"""
+
+from __future__ import annotations
+
+import itertools
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from isal import igzip
+
+from ...analysis.readers.kineto.stream import read_events
+from ...common.secrets import url_without_credentials
+from ...formats.analysis import Analysis, RankResult, Window
+from .target import folder_and_name
+
+Event = dict[str, Any]
+
+# Room before each window for what the profiler recorded before it. Perfetto drops negative times.
+LEAD_US = 1_000_000.0
+_COLLECTIVES_PID = 1
+
+
+def write_perfetto(
+    analysis: Analysis,
+    target: str,
+    progress: Callable[[int, int], object] | None = None,
+    traces: Iterable[str] = (),
+) -> None:
+    """Write the timeline to a path or URL, gzipped if its name ends in `.gz`.
+
+    `traces` are needed where their URLs hold credentials, which the analysis lacks.
+    """
+    folder, name = folder_and_name(target)
+    with tempfile.TemporaryDirectory(prefix="stepwatch-") as scratch:
+        path = Path(scratch, "timeline")
+        opener: Callable[[Path, str], Any] = igzip.open if name.endswith(".gz") else open
+        with opener(path, "wb") as file:
+            file.write(b'{"format":%d,"displayTimeUnit":"ms","traceEvents":[' % analysis.format)
+            batches = filter(None, _Merger(traces).batches(analysis, progress))
+            for place, batch in enumerate(batches):
+                file.write((b",\n" if place else b"\n") + msgspec.json.encode(batch)[1:-1])
+            file.write(b"\n]}\n")
+        folder.put_file(name, path)
+
+
+class _Merger:
+    def __init__(self, traces: Iterable[str]) -> None:
+        self._addresses = {url_without_credentials(each): each for each in traces}
+        self._numbers = itertools.count(_COLLECTIVES_PID + 1)
+        self._end_us = 0.0
+
+    def batches(
+        self, analysis: Analysis, progress: Callable[[int, int], object] | None
+    ) -> Iterator[list[Event]]:
+        """Windows follow one another, whatever time lay between them."""
+        done, total = 0, sum(len(window.ranks) for window in analysis.windows)
+        # A rank keeps its tracks from one window to the next.
+        tracks: dict[tuple[str | None, int], _Tracks] = {}
+        for index, window in enumerate(analysis.windows):
+            start_us = round(self._end_us) + LEAD_US
+            yield _collectives(window, start_us, self._numbers)
+            for rank in window.ranks:
+                own = tracks.setdefault((window.run_id, rank.rank), _Tracks(rank, self._numbers))
+                for events in read_events(self._addresses.get(rank.source, rank.source)):
+                    yield self._move(events, own, index, start_us, rank.shift_us)
+                done += 1
+                if progress:
+                    progress(done, total)
+        yield _process_labels(_COLLECTIVES_PID, "stepwatch: costliest collectives")
+        for own in tracks.values():
+            yield own.labels()
+
+    def _move(
+        self, events: list[Event], tracks: _Tracks, window: int, start_us: float, shift_us: float
+    ) -> list[Event]:
+        moved = []
+        earliest = start_us - LEAD_US
+        # Whole nanoseconds, so that rounding moves a slice and those inside it alike.
+        shift_us = round(shift_us, 3)
+        for event in events:
+            if event.get("ph") == "M":
+                tracks.learn(event)
+                continue
+            time, length = _number(event.get("ts")), _number(event.get("dur"))
+            if time is None:
+                continue
+            time = round(time + shift_us + start_us, 3)
+            end = time + (length or 0.0)
+            if end < earliest:
+                continue
+            event["ts"] = max(time, earliest)
+            if length is not None:
+                event["dur"] = length if time >= earliest else round(end - earliest, 3)
+            self._end_us = max(self._end_us, end)
+            event["pid"], event["tid"] = tracks.place(event)
+            for key in ("id", "bind_id"):
+                if key in event:
+                    event[key] = _own_id(window, tracks.rank.rank, event[key])
+            moved.append(event)
+        return moved
+
+
+class _Tracks:
+    """One rank's processes and threads under new numbers, and what to call them."""
+
+    def __init__(self, rank: RankResult, numbers: Iterator[int]) -> None:
+        self.rank = rank
+        self._numbers = numbers
+        self._processes: dict[str, int] = {}
+        self._threads: dict[tuple[str, str], tuple[int, int]] = {}
+        self._names: dict[tuple[str, ...], str] = {}
+
+    def place(self, event: Event) -> tuple[int, int]:
+        key = pid, _ = str(event.get("pid")), str(event.get("tid"))
+        if key not in self._threads:
+            if pid not in self._processes:
+                self._processes[pid] = next(self._numbers)
+            self._threads[key] = self._processes[pid], next(self._numbers)
+        return self._threads[key]
+
+    def learn(self, event: Event) -> None:
+        kind, args, pid = event.get("name"), event.get("args"), str(event.get("pid"))
+        if not isinstance(args, dict):
+            return
+        if kind == "process_labels" and args.get("labels"):
+            self._names[pid,] = str(args["labels"])
+        elif kind == "process_name" and args.get("name"):
+            self._names.setdefault((pid,), str(args["name"]))
+        elif kind == "thread_name" and args.get("name"):
+            self._names[pid, str(event.get("tid"))] = str(args["name"])
+
+    def labels(self) -> list[Event]:
+        host = f" on {self.rank.host}" if self.rank.host else ""
+        labels = []
+        for old, pid in self._processes.items():
+            name = self._names.get((old,), old or "profiler")
+            labels += _process_labels(pid, f"rank {self.rank.rank}{host}: {name}")
+        for key, (pid, tid) in self._threads.items():
+            args = {"name": self._names.get(key, key[1] or "profiler")}
+            labels.append({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": args})
+        return labels
+
+
+def _process_labels(pid: int, name: str) -> list[Event]:
+    return [
+        {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}},
+        {"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": pid}},
+    ]
+
+
+def _collectives(window: Window, start_us: float, numbers: Iterator[int]) -> list[Event]:
+    """Each collective as its wait and then its transfer; asynchronous slices, as they overlap."""
+    events = []
+    for each in window.collectives:
+        arrived = start_us + each.start_us
+        complete = arrived + each.longest_wait_us
+        args = msgspec.structs.asdict(each)
+        for name, begin, end in (
+            (f"{each.operation}: waiting for rank {each.last_rank}", arrived, complete),
+            (f"{each.operation}: transfer", complete, complete + each.transfer_us),
+        ):
+            common = {"name": name, "cat": "stepwatch", "id": next(numbers)}
+            common |= {"pid": _COLLECTIVES_PID, "tid": _COLLECTIVES_PID}
+            events.append({**common, "ph": "b", "ts": round(begin, 3), "args": args})
+            events.append({**common, "ph": "e", "ts": round(end, 3)})
+    return events
+
+
+def _own_id(window: int, rank: int, old: object) -> int:
+    """Perfetto takes only numbers as flow ids. A hash needs no table that grows with the trace."""
+    number = old if isinstance(old, int) else zlib.crc32(str(old).encode())
+    return hash((window, rank, number)) % 2**53
+
+
+def _number(value: object) -> float | None:
+    """Some writers quote their times."""
+    if isinstance(value, int | float):
+        return value
+    try:
+        return float(value) if isinstance(value, str) else None
+    except ValueError:
+        return None

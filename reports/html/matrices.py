@@ -1,0 +1,92 @@
+"""Rank-by-rank matrices at a size that can be read: in a large job, neighbours share a cell."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+from ...formats.analysis import Link, Window
+
+MOST_CELLS = 64
+MOST_CAUSES = 16
+
+
+class _Axis:
+    """Cells of a power of two of ranks, so that they follow the edges of hosts and groups."""
+
+    def __init__(self, ranks: list[int]) -> None:
+        self.width = 1
+        while len({rank // self.width for rank in ranks}) > MOST_CELLS:
+            self.width *= 2
+        members = defaultdict(list)
+        for rank in sorted(set(ranks)):
+            members[rank // self.width].append(rank)
+        self._place = {key: place for place, key in enumerate(members)}
+        self.sizes = [len(cell) for cell in members.values()]
+        self.labels = [
+            str(cell[0]) if len(cell) == 1 else f"{cell[0]}-{cell[-1]}" for cell in members.values()
+        ]
+
+    def place(self, rank: int) -> int:
+        return self._place[rank // self.width]
+
+
+def wait_matrix(window: Window) -> dict[str, Any] | None:
+    """A row for each rank that caused waiting. The main causes never share a row."""
+    caused: dict[int, float] = defaultdict(float)
+    for wait in window.waits:
+        caused[wait.cause] += wait.wait_us
+    if not any(caused.values()):
+        return None
+    ranks = [rank.rank for rank in window.ranks] + [wait.waiter for wait in window.waits]
+    waiters = _Axis(ranks)
+    causes = sorted({*ranks, *caused})
+    if len(causes) > MOST_CAUSES:
+        causes = sorted(caused, key=lambda rank: -caused[rank])[: MOST_CAUSES - 1]
+    rows = {rank: row for row, rank in enumerate(causes)}
+    labels = [str(rank) for rank in causes] + (
+        ["others"] if {*ranks, *caused} - rows.keys() else []
+    )
+    cells = [[0.0] * len(waiters.labels) for _ in labels]
+    for wait in window.waits:
+        column = waiters.place(wait.waiter)
+        cells[rows.get(wait.cause, -1)][column] += wait.wait_us / waiters.sizes[column]
+    return {
+        "rows": labels,
+        "columns": waiters.labels,
+        "width": waiters.width,
+        "cells": [[round(time, 1) or None for time in row] for row in cells],
+    }
+
+
+def link_matrices(window: Window) -> dict[str, dict[str, Any]]:
+    """Measured and modelled traffic are never added together."""
+    by_kind = defaultdict(list)
+    for link in window.links:
+        by_kind[link.kind].append(link)
+    ends = [end for link in window.links for end in (link.source, link.target)]
+    axis = _Axis([rank.rank for rank in window.ranks] + ends)
+    return {kind: _link_matrix(by_kind[kind], axis) for kind in sorted(by_kind)}
+
+
+def _link_matrix(links: list[Link], axis: _Axis) -> dict[str, Any]:
+    """A shared cell has the sum of its bytes, and the bandwidth of its slowest link."""
+    size = len(axis.labels)
+    sent: list[list[int | None]] = [[None] * size for _ in range(size)]
+    rates: list[list[float | None]] = [[None] * size for _ in range(size)]
+    slow = set()
+    for link in links:
+        row, column = axis.place(link.source), axis.place(link.target)
+        sent[row][column] = (sent[row][column] or 0) + link.bytes
+        if link.gbps is not None:
+            lowest = rates[row][column]
+            rates[row][column] = link.gbps if lowest is None else min(lowest, link.gbps)
+        if link.slow:
+            slow.add((row, column))
+    return {
+        "labels": axis.labels,
+        "width": axis.width,
+        "bytes": sent,
+        "gbps": rates,
+        "slow": sorted(slow),
+    }

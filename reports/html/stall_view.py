@@ -1,0 +1,101 @@
+"""Stalls and ranks for the page, with equal ranks on one row so that 1,024 stay readable."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...formats.stall_report import TRAINING_THREAD, Frame, RankState, Stack, StallReport
+from ...formats.stored import RankPace, notable_ranks
+from ..load.run_record import MOST_STALL_REPORTS
+from .episodes import Episode
+
+_MOST_ROWS = 12
+_MOST_STACKS = 8
+_MOST_FRAMES = 60
+_LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]|[/\\]lib[/\\]python\d|^<frozen")
+
+
+class Row(NamedTuple):
+    ranks: list[int]
+    state: RankState
+    is_culprit: bool
+
+
+class Frames(NamedTuple):
+    """Neighbouring frames. Those of libraries are folded, so the user's own lines stand out."""
+
+    frames: list[Frame]
+    is_folded: bool
+    is_library: bool
+
+
+class StackView(NamedTuple):
+    stack: Stack
+    parts: list[Frames]
+    left_out: int
+    is_open: bool
+
+
+@dataclass
+class StallView:
+    episode: Episode
+    rows: list[Row] = field(default_factory=list)
+    stacks: list[StackView] = field(default_factory=list)
+    is_cut: bool = False
+    is_open: bool = False
+
+
+class RankRows(NamedTuple):
+    shown: list[RankPace]
+    total: int
+    most_work: float
+
+
+def stall_views(episodes: list[Episode]) -> list[StallView]:
+    """The newest stalls, oldest first."""
+    views = [StallView(episode) for episode in episodes[-MOST_STALL_REPORTS:]]
+    if views:
+        max(
+            views, key=lambda each: (not each.episode.recovered, each.episode.seconds)
+        ).is_open = True
+    for view in views:
+        if report := view.episode.report:
+            rows = _rows(report)
+            view.rows = rows[:_MOST_ROWS]
+            view.stacks = [_stack_view(stack, report) for stack in report.stacks[:_MOST_STACKS]]
+            view.is_cut = len(rows) > _MOST_ROWS or len(report.stacks) > _MOST_STACKS
+    return views
+
+
+def rank_rows(ranks: list[RankPace]) -> RankRows | None:
+    if len(ranks) < 2 or all(rank.own_seconds is None for rank in ranks):
+        return None
+    shown = notable_ranks(ranks, 8)
+    return RankRows(shown, len(ranks), max(rank.own_seconds or 0 for rank in ranks) or 1)
+
+
+def _rows(report: StallReport) -> list[Row]:
+    rows: dict[object, Row] = {}
+    culprits = set(report.culprits)
+    for state in report.ranks:
+        blamed = state.rank in culprits
+        where = (state.phase, state.train_step, state.line, state.collective, state.worker)
+        key = (blamed, state.activity, state.note, *where)
+        rows.setdefault(key, Row([], state, blamed)).ranks.append(state.rank)
+    return sorted(rows.values(), key=lambda row: (not row.is_culprit, -len(row.ranks)))
+
+
+def _stack_view(stack: Stack, report: StallReport) -> StackView:
+    frames = stack.frames[-_MOST_FRAMES:]
+    parts: list[Frames] = []
+    for place, frame in enumerate(frames):
+        is_library = bool(_LIBRARY.search(frame.file))
+        kind = (is_library and place < len(frames) - 2, is_library)
+        if not parts or parts[-1][1:] != kind:
+            parts.append(Frames([], *kind))
+        parts[-1].frames.append(frame)
+    blamed = stack.thread == TRAINING_THREAD and not set(report.culprits).isdisjoint(stack.ranks)
+    is_open = stack is report.stacks[0] or (blamed and len(report.culprits) <= 2)
+    return StackView(stack, parts, len(stack.frames) - len(frames), is_open)

@@ -1,1 +1,0 @@
-"""`stepwatch watch`: a running job in the terminal."""

@@ -1,0 +1,231 @@
+"""Everything that a run folder says about one run, also while it runs or after it was killed."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from ...common.errors import InputError
+from ...formats.analysis import Analysis
+from ...formats.progress import Progress
+from ...formats.run_folder import RunFolder
+from ...formats.stall_report import StallReport
+from ...formats.stored import Event, NewerFormatError, RankPace, Ranks, Stamp, decode, decode_events
+from .job_health import process_is_alive
+
+MOST_STALL_REPORTS = 10
+_MOST_DUMPS = 2
+_MOST_DUMP_LINES = 200
+# Other ranks' logs matter for a stall that rank 0 could not record, and that is at their end.
+_TAIL_BYTES = 32_768
+_HEAD_BYTES = 4_096
+_STALL_LINE = re.compile(rb'"kind": ?"(?:stall|culprit|recovered)"')
+
+
+@dataclass
+class RunRecord:
+    folder: RunFolder
+    run_id: str
+    other_runs: list[str] = field(default_factory=list)
+    read_at: float = field(default_factory=time.time)
+    was_alive: bool | None = None  # rank 0's process, just before the files were read
+    events: list[Event] = field(default_factory=list)  # by time
+    progress: Progress | None = None
+    stamp: Stamp | None = None
+    ranks: list[RankPace] = field(default_factory=list)
+    stall_reports: list[StallReport] = field(default_factory=list)  # the newest, oldest first
+    stack_dumps: dict[str, list[str]] = field(default_factory=dict)  # of ranks that held the GIL
+    analysis: Analysis | None = None
+    trace_folders: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what could not be read
+
+    def of_kind(self, *kinds: str) -> list[Event]:
+        return [event for event in self.events if event.kind in kinds]
+
+    def last(self, kind: str) -> Event | None:
+        return next((event for event in reversed(self.events) if event.kind == kind), None)
+
+
+def find_run_folder(location: str | os.PathLike[str]) -> RunFolder | None:
+    """The run folder at `location` or, for a folder of run folders, the one to show first."""
+    folder = open_folder(location)
+    if is_run_folder(folder):
+        return folder
+    inside = list(run_folders_in(folder))
+    trained = (each for each in inside if _trained(each, run_ids(each)[-1]))
+    return next(trained, inside[0] if inside else None)
+
+
+def open_folder(location: str | os.PathLike[str]) -> RunFolder:
+    try:
+        folder = RunFolder(location)
+        folder.path("")
+        return folder
+    except (ValueError, ImportError) as error:  # fsspec lacks the URL's protocol.
+        raise InputError(f"{os.fspath(location)}: {error}") from None
+
+
+def is_run_folder(folder: RunFolder) -> bool:
+    return bool(run_ids(folder))
+
+
+def run_folders_in(parent: RunFolder) -> Iterator[RunFolder]:
+    """Default run folders, which are named by their run's id, newest first."""
+    for name in reversed(parent.names()):
+        if re.fullmatch(r"\d{8}-\d{6}-\w+", name):
+            folder = RunFolder(parent.address(name))
+            if is_run_folder(folder):
+                yield folder
+
+
+def run_ids(folder: RunFolder) -> list[str]:
+    """Oldest first: ids begin with the time of their start."""
+    ids = {name for name in folder.names("events") if _logs(folder, name)}
+    if not ids and folder.exists("progress.json"):  # The log's first write can come later.
+        with _noting_damage([]):
+            ids.add(read_progress(folder)[1].run_id)
+    return sorted(ids)
+
+
+def main_run(folder: RunFolder) -> str | None:
+    """The newest run that trained, or else the newest."""
+    ids = run_ids(folder)
+    trained = (run_id for run_id in reversed(ids) if _trained(folder, run_id))
+    return next(trained, ids[-1] if ids else None)
+
+
+def read_progress(folder: RunFolder, name: str = "progress.json") -> tuple[Progress, Stamp]:
+    content, source = folder.read_bytes(name), folder.url(name)
+    return decode(content, Progress, source), decode(content, Stamp, source)
+
+
+def read_ranks(folder: RunFolder, name: str = "ranks.json") -> Ranks:
+    return decode(folder.read_bytes(name), Ranks, folder.url(name))
+
+
+def read_start(folder: RunFolder, run_id: str) -> Event | None:
+    """Rank 0's `start` event, without reading the rest of its log."""
+    name = f"events/{run_id}/rank-0.jsonl"
+    try:
+        head = folder.fs.cat_file(folder.path(name), start=0, end=_HEAD_BYTES)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    events, _ = decode_events(head.split(b"\n"), folder.url(name))
+    return next((event for event in events if event.kind == "start"), None)
+
+
+def read_run(folder: RunFolder, run_id: str | None = None) -> RunRecord:
+    """A damaged file costs only itself, and a note."""
+    ids = run_ids(folder)
+    run_id = run_id or main_run(folder)
+    if run_id is None:
+        raise InputError(f"{folder.location}: not a run folder: it has no event log")
+    if run_id not in ids:
+        raise InputError(f"{folder.location}: has no run {run_id!r}, only {', '.join(ids)}")
+    record = RunRecord(folder, run_id, [other for other in ids if other != run_id])
+    record.was_alive = process_is_alive(read_start(folder, run_id))
+    record.trace_folders = _trace_folders(folder, run_id)
+    _add_events(record)
+    _add_stall_reports(record)
+    for name in _places(record, "progress.json"):
+        with _noting_damage(record.notes):
+            progress, stamp = read_progress(folder, name)
+            if stamp.run_id == run_id:
+                record.progress, record.stamp = progress, stamp
+    for name in _places(record, "ranks.json"):
+        with _noting_damage(record.notes):
+            if (ranks := read_ranks(folder, name)).run_id == run_id:
+                record.ranks = ranks.ranks
+    for name in _places(record, "analysis.json"):
+        with _noting_damage(record.notes):
+            analysis = decode(folder.read_bytes(name), Analysis, folder.url(name))
+            analysis.windows = [each for each in analysis.windows if each.run_id == run_id]
+            if analysis.windows and record.analysis is None:
+                record.analysis = analysis
+    return record
+
+
+def _logs(folder: RunFolder, run_id: str) -> list[str]:
+    names = folder.names(f"events/{run_id}")
+    return [name for name in names if re.fullmatch(r"rank-\d+\.jsonl", name)]
+
+
+def _trace_folders(folder: RunFolder, run_id: str) -> list[str]:
+    return [f"traces/{name}" for name in folder.names("traces") if name.startswith(f"{run_id}-")]
+
+
+def _trained(folder: RunFolder, run_id: str) -> bool:
+    start = read_start(folder, run_id)
+    # Only a monitor writes `start`, and a profiler without one is silent unless it trains.
+    return start is None or start.stage == "fit"
+
+
+def _places(record: RunRecord, name: str) -> list[str]:
+    """Where this run's copy of a file can be: in place, or where a later run moved it."""
+    later = (
+        f"earlier/{each}/{name}"
+        for each in record.folder.names("earlier")
+        if each > f"before-{record.run_id}"
+    )
+    moved = next(filter(record.folder.exists, later), None)
+    return [name] + ([moved] if moved else [])
+
+
+@contextmanager
+def _noting_damage(notes: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        pass
+    except NewerFormatError:
+        raise
+    except InputError as error:
+        notes.append(str(error))
+
+
+def _add_events(record: RunRecord) -> None:
+    folder = record.folder
+    logs = sorted(_logs(folder, record.run_id), key=lambda log: (len(log), log))
+    if not logs:
+        return
+    # The lowest rank tells the run's story: without a shared disk, that need not be rank 0.
+    first, *others = (f"events/{record.run_id}/{log}" for log in logs)
+    record.events, damaged = decode_events(folder.read_bytes(first).split(b"\n"), folder.url(first))
+    if damaged:
+        lines = "a line that was" if damaged == 1 else f"{damaged} lines that were"
+        record.notes.append(f"{first}: passed over {lines} cut off or damaged")
+    for name, tail in zip(others, _tails(folder, others), strict=True):
+        if _STALL_LINE.search(tail):
+            about_stalls = list(filter(_STALL_LINE.search, tail.split(b"\n")))
+            record.events += decode_events(about_stalls, folder.url(name))[0]
+    record.events.sort(key=lambda event: event.time)
+
+
+def _tails(folder: RunFolder, names: list[str]) -> list[bytes]:
+    """Object stores fetch these side by side."""
+    if not names:
+        return []
+    paths = [folder.path(name) for name in names]
+    listed = folder.fs.ls(paths[0].rpartition("/")[0], detail=True)
+    sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in listed}
+    ends = [sizes.get(name.rpartition("/")[2], 0) for name in names]
+    tails = folder.fs.cat_ranges(paths, [max(end - _TAIL_BYTES, 0) for end in ends], ends)
+    return [tail if isinstance(tail, bytes) else b"" for tail in tails]
+
+
+def _add_stall_reports(record: RunRecord) -> None:
+    folder = record.folder
+    own = [f"stalls/{name}" for name in folder.names("stalls") if name.startswith(record.run_id)]
+    for name in [name for name in own if name.endswith("-gil.txt")][:_MOST_DUMPS]:
+        if lines := folder.read_bytes(name).decode(errors="replace").splitlines():
+            record.stack_dumps[name] = lines[-_MOST_DUMP_LINES:]
+    names = [name for name in own if name.endswith(".json")]
+    for name in sorted(names, key=lambda each: (len(each), each))[-MOST_STALL_REPORTS:]:
+        with _noting_damage(record.notes):
+            report = decode(folder.read_bytes(name), StallReport, folder.url(name))
+            record.stall_reports.append(report)
+    record.stall_reports.sort(key=lambda report: report.time)

@@ -1,0 +1,1 @@
+"""Results and running jobs in the terminal."""

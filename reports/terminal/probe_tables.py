@@ -1,0 +1,152 @@
+"""A probe's result in the terminal. The findings come last, where the eye lands."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from ...common.formatting import duration, micros
+from ...formats.probe import CollectivePoint, MatmulPoint, MemoryPoint, ProbeResult
+from ...probe.findings import slow_links
+from .console import (
+    MOST_MATRIX_RANKS,
+    MOST_ROWS,
+    Rows,
+    flagged,
+    known,
+    print_line,
+    print_matrix,
+    print_table,
+    rate,
+    shown_of,
+)
+
+
+def print_probe(console: Console, result: ProbeResult) -> None:
+    ranks = "one rank" if result.world_size == 1 else f"{result.world_size} ranks"
+    backend = f" over {result.backend}" if result.backend else ""
+    heading = f"Probe of {ranks} on {result.device}{backend}, in {duration(result.seconds)}"
+    print_line(console, heading, "bold")
+    print_line(console, "Figures are medians; ± is half of the interquartile range.", "dim")
+    for section in (_sweeps, _ranks, _collectives, _links, _findings):
+        section(console, result)
+
+
+def _binary_size(count: int) -> str:
+    unit = min(max(count.bit_length() - 1, 0) // 10, 3)
+    return f"{count / 1024**unit:.4g} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
+
+
+def _with_spread(value: float, point: MemoryPoint | MatmulPoint | CollectivePoint) -> str:
+    return f"{rate(value)} {f'±{point.iqr_us / point.median_us / 2:.0%}':>4}"
+
+
+def _telling_ranks(result: ProbeResult, most: int) -> list[int]:
+    """The ranks that stand out, then the slowest."""
+    named = {rank for finding in result.findings for rank in finding.ranks}
+    ranks = sorted(
+        result.ranks, key=lambda each: (each.rank not in named, max(each.matmul_rounds_gflop_per_s))
+    )
+    return sorted(each.rank for each in ranks[:most])
+
+
+def _sweeps(console: Console, result: ProbeResult) -> None:
+    shown = [result.ranks[rank] for rank in _telling_ranks(result, 4)]
+    header = ["size", *(f"rank {each.rank}" for each in shown)]
+    note = shown_of(len(shown), result.world_size, "those that stand out, then the slowest")
+    memory = (
+        [_binary_size(points[0].bytes), *(_with_spread(p.gb_per_s, p) for p in points)]
+        for points in zip(*(each.memory for each in shown), strict=True)
+    )
+    print_table(console, "Memory copy, GB/s", header, memory, note=note)
+    matmul = (
+        [str(points[0].size), *(_with_spread(p.gflop_per_s, p) for p in points)]
+        for points in zip(*(each.matmul for each in shown), strict=True)
+    )
+    title = f"Matrix product in {shown[0].matmul[0].dtype}, GFLOP/s"
+    print_table(console, title, header, matmul, note=note)
+
+
+def _ranks(console: Console, result: ProbeResult) -> None:
+    slow = {(finding.kind, finding.ranks[0]) for finding in result.findings}
+
+    def usual_and_best(speeds: Sequence[float]) -> str:
+        return f"{rate(statistics.median(speeds))} ({rate(max(speeds))})"
+
+    shown = [result.ranks[rank] for rank in _telling_ranks(result, MOST_ROWS)]
+    rows: Rows = (
+        [
+            str(each.rank),
+            each.host,
+            each.device_name,
+            str(each.threads),
+            flagged(usual_and_best(each.memory_rounds_gb_per_s), ("memory", each.rank) in slow),
+            flagged(usual_and_best(each.matmul_rounds_gflop_per_s), ("matmul", each.rank) in slow),
+        ]
+        for each in shown
+    )
+    header = ["rank", "host", "device", "threads", "memory GB/s", "GFLOP/s"]
+    note = shown_of(len(shown), result.world_size, "those that stand out, then the slowest")
+    title = "Ranks at the largest size: median round (best round)"
+    print_table(console, title, header, rows, names=3, note=note)
+
+
+def _collectives(console: Console, result: ProbeResult) -> None:
+    curves: dict[str, list[CollectivePoint]] = {}
+    for point in result.collectives:
+        curves.setdefault(point.op, []).append(point)
+    longest = max(curves.values(), key=len, default=[])
+    rows = []
+    for place, sized in enumerate(longest):
+        row = [_binary_size(sized.bytes)]
+        for curve in curves.values():
+            if place < len(curve):
+                point = curve[place]
+                row += [micros(point.median_us), _with_spread(point.busbw_gb_per_s, point)]
+            else:
+                row += [known(None)] * 2
+        rows.append(row)
+    header = ["size", *(name for op in curves for name in (op, "bus GB/s"))]
+    print_table(console, "Collectives over all ranks: time and bus bandwidth", header, rows)
+
+
+def _links(console: Console, result: ProbeResult) -> None:
+    hosts = [rank.host for rank in result.ranks]
+    slow = {(link.src, link.dst) for link, _ in slow_links(result.links, hosts)}
+    speeds = {
+        (link.src, link.dst): flagged(rate(link.gb_per_s), (link.src, link.dst) in slow)
+        for link in result.links
+    }
+    if result.world_size <= MOST_MATRIX_RANKS:
+        print_matrix(console, "Links, GB/s (each row sends to the columns)", speeds)
+        latencies = {(link.src, link.dst): micros(link.latency_us) for link in result.links}
+        print_matrix(console, "Links, latency", latencies)
+        return
+    shown = sorted(result.links, key=lambda x: ((x.src, x.dst) not in slow, x.gb_per_s))[:MOST_ROWS]
+    rows: Rows = (
+        [
+            f"{link.src} to {link.dst}",
+            "inside a host" if link.same_host else "between hosts",
+            speeds[link.src, link.dst],
+            micros(link.latency_us),
+        ]
+        for link in shown
+    )
+    title = "Links, a sample of all pairs" if result.links_sampled else "Links"
+    note = shown_of(len(shown), len(result.links), "those that stand out, then the slowest")
+    print_table(console, title, ["link", "where", "GB/s", "latency"], rows, names=2, note=note)
+
+
+def _findings(console: Console, result: ProbeResult) -> None:
+    console.print()
+    for finding in result.findings[:MOST_ROWS]:
+        print_line(console, f"SLOW: {finding.message}", "bold red")
+        print_line(console, f"  try: {finding.advice}")
+    if len(result.findings) > MOST_ROWS:
+        print_line(console, shown_of(MOST_ROWS, len(result.findings), "--json has all findings"))
+    if result.world_size == 1:
+        print_line(console, "One rank has no peers. To compare ranks, run this under torchrun.")
+    elif not result.findings:
+        print_line(console, "No rank or link stands out.", "bold")

@@ -1,0 +1,72 @@
+"""Ways to reach the training thread when no hook says that its run is over.
+
+Only the thread that started torch's profiler may stop it, and a process that ends while it
+records crashes.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Callable
+
+from ...common.guard import shielded
+
+_for_main_thread: list[Callable[[], None]] = []
+
+
+class _Token:
+    """Lives in a thread's local storage, which that thread itself clears as it ends."""
+
+
+class ExitGuard:
+    """Made on the training thread. Calls `stop` there if it ends, and `end` if Python does."""
+
+    def __init__(self, stop: Callable[[], None], end: Callable[[], None]) -> None:
+        self._stop = stop
+        self._end = end
+        self._pid = os.getpid()
+        self._on_main_thread = threading.current_thread() is threading.main_thread()
+        self._asked = False
+        self._local = threading.local()
+        self._local.token = _Token()
+        self._at_thread_end = weakref.finalize(self._local.token, self._stop_here)
+        self._at_thread_end.atexit = False
+        self.thread_has_ended = False
+        atexit.register(self._at_exit)
+
+    def interrupt(self) -> None:
+        """From any thread: have the main thread call `stop` between two of its instructions."""
+        if self._on_main_thread and not self._asked:
+            self._asked = True
+            on_main_thread(self._stop)
+
+    def cancel(self) -> None:
+        self._at_thread_end.detach()
+        atexit.unregister(self._at_exit)
+
+    def _stop_here(self) -> None:
+        if os.getpid() == self._pid:
+            with shielded("stopping the profiler"):
+                self._stop()
+            self.thread_has_ended = True
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            with shielded("stopping the profiler"):
+                self._end()
+
+
+def on_main_thread(call: Callable[[], None]) -> None:
+    _for_main_thread.append(call)
+    ctypes.pythonapi.Py_AddPendingCall(_run_on_main_thread, None)
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)  # type: ignore[untyped-decorator]
+def _run_on_main_thread(_: object) -> int:
+    with shielded("stopping the profiler"):
+        _for_main_thread.pop(0)()
+    return 0

@@ -1,0 +1,1 @@
+"""The plan, the ETA, and their way to the log and the sinks."""

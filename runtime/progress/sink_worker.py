@@ -1,0 +1,145 @@
+"""Hands progress to sinks, each on a thread of its own, so that none holds up anything else."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from ...common.guard import shielded
+from ...common.log import warn
+from ...formats.progress import Progress
+from ...formats.run_folder import RunFolder
+
+Sink = Callable[[Progress], object]
+
+FINAL_WAIT_SECONDS = 4.5  # Leaves room within the 5 s that are promised.
+_FILE = "progress.json"
+_FINAL_ATTEMPTS = 3
+_FINAL_RETRY_SECONDS = 0.2
+_FIRST_RETRY_SECONDS = 1.0
+_LONGEST_RETRY_SECONDS = 15.0
+
+
+class PercentSink:
+    """Calls `callback(percent)` whenever the percentage is known and has moved."""
+
+    name = "update_progress_callback"
+
+    def __init__(self, callback: Callable[[float], object]) -> None:
+        self._callback = callback
+        self._last: float | None = None
+
+    def __call__(self, progress: Progress) -> None:
+        if progress.percent is not None and progress.percent != self._last:
+            self._callback(progress.percent)
+            self._last = progress.percent
+
+
+class ProgressFile:
+    """Keeps progress.json, whose age tells a reader whether the job is alive."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self.name = f"writing {folder.url(_FILE)}"
+        self.min_seconds = 1.0 if folder.is_local else 15.0
+
+    def __call__(self, progress: Progress) -> None:
+        beat = {"time": round(time.time(), 3), "interval_seconds": self.min_seconds}
+        with shielded(f"writing to {self._folder.location}"):
+            self._folder.claim(_FILE)
+            self._folder.write_json(_FILE, progress.to_dict() | beat)
+
+
+class SinkWorker:
+    """Serves one sink: the first update, then always the newest, and the last one.
+
+    A sink may have `open()`, called here on the creating thread, and `min_seconds` between calls.
+    """
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self._newest = Progress()
+        self._changed = threading.Condition()
+        self._deadline: float | None = None
+        self._has_warned = False
+        self._thread: threading.Thread | None = None
+        if callable(open_sink := getattr(sink, "open", None)):
+            self._attempt(open_sink)
+
+    def send(self, progress: Progress, deadline: float | None = None) -> None:
+        """Offer an update. One with a `deadline` is the last, and is retried until then."""
+        with self._changed:
+            if self._deadline is not None:
+                return
+            self._newest, self._deadline = progress, deadline
+            self._changed.notify()
+            if self._thread is None:
+                self._thread = threading.Thread(
+                    target=self._serve, args=(progress,), name="stepwatch-sink", daemon=True
+                )
+                self._thread.start()
+
+    def wait(self, deadline: float) -> None:
+        if self._thread is not None:
+            self._thread.join(max(deadline - time.monotonic(), 0.0))
+            if self._thread.is_alive():
+                self._warn("is still busy; the run ends without waiting for its final update")
+
+    def _serve(self, progress: Progress) -> None:
+        pause = _FIRST_RETRY_SECONDS
+        while self._deadline is None or progress is not self._newest:
+            delivered = self._attempt(self._sink, progress)
+            with self._changed:
+                if delivered:
+                    pause = _FIRST_RETRY_SECONDS
+                    self._wait_for_news(progress)
+                else:
+                    self._changed.wait_for(lambda: self._deadline is not None, pause)
+                    pause = min(pause * 2, _LONGEST_RETRY_SECONDS)
+                progress = self._newest
+        for attempts_left in reversed(range(_FINAL_ATTEMPTS)):
+            if self._attempt(self._sink, progress) or not attempts_left:
+                return
+            if time.monotonic() + _FINAL_RETRY_SECONDS > self._deadline:
+                return
+            time.sleep(_FINAL_RETRY_SECONDS)
+
+    def _wait_for_news(self, sent: Progress) -> None:
+        def is_urgent() -> bool:
+            newest = self._newest
+            has_news = newest.state != sent.state or newest.alerts != sent.alerts
+            return has_news or self._deadline is not None
+
+        self._changed.wait_for(is_urgent, getattr(self._sink, "min_seconds", 0.0))
+        self._changed.wait_for(lambda: self._newest is not sent or self._deadline is not None)
+
+    def _attempt(self, call: Callable[..., object], *arguments: Progress) -> bool:
+        try:
+            call(*arguments)
+        except (Exception, SystemExit) as error:  # noqa: BLE001
+            self._warn(f"failed ({type(error).__name__}: {error}); it will be tried again")
+            return False
+        return True
+
+    def _warn(self, problem: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"{_name_of(self._sink)} {problem}")
+
+
+def _name_of(sink: Sink) -> str:
+    # Never the repr, which may hold a token.
+    if isinstance(sink, PercentSink | ProgressFile):
+        return sink.name
+    return f"sink {getattr(sink, '__qualname__', type(sink).__name__)}"
+
+
+def finish(workers: Iterable[SinkWorker], progress: Progress) -> None:
+    """Send the last update to all, and wait for them together for a bounded time."""
+    workers = list(workers)
+    deadline = time.monotonic() + FINAL_WAIT_SECONDS
+    for worker in workers:
+        worker.send(progress, deadline)
+    for worker in workers:
+        worker.wait(deadline)

@@ -1,0 +1,264 @@
+"""Makes progress and an ETA of a recorder's marks. It has no thread and does no I/O."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from typing import NamedTuple
+
+from ...common.forks import fork_safe
+from ...formats.progress import Alert, Progress, State
+from ..steps import phases
+from ..steps.phase_totals import Event, PhaseTotals
+from ..steps.recorder import Recorder, Span, Step
+from .eta import EtaModel, Round
+from .plan import LoopPosition, Plan
+from .plan_tracker import PlanTracker, RemainingWork
+from .rolling import RollingMean
+
+_SHORT_OF_THE_END = 99.9
+_BETWEEN_EPOCHS = (phases.EPOCH_END, phases.LOADER_RELOAD, phases.EPOCH_START, phases.FIRST_FETCH)
+
+
+class Readings(NamedTuple):
+    """All that a monitor shows of a run at one moment."""
+
+    progress: Progress
+    average_step: float | None = None
+    average_epoch: float | None = None
+
+
+class Tracker:
+    """Any thread may call it. The lock is held for arithmetic only."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        stage: str,
+        run_id: str,
+        step_history: int,
+        epoch_history: int,
+        steps_before: int = 0,
+    ) -> None:
+        self.trains = stage == "fit"
+        self.plans = PlanTracker(self.trains, steps_before)
+        self.phase_totals = PhaseTotals(step_history, time.time() - recorder.clock())
+        self.evaluated: deque[tuple[int, float]] = deque()
+        """The training thread appends (batches, time) as evaluation batches end."""
+        self.disturbed = False
+        self._recorder = recorder
+        self._stage, self._run_id = stage, run_id
+        self._lock = fork_safe(threading.RLock())
+        self._step_history = step_history
+        self._eta = EtaModel(step_history, epoch_history)
+        self._average_step = RollingMean(step_history)
+        self._average_epoch = RollingMean(epoch_history)
+        self._started = self._planned_at = self._epoch_started = recorder.position().since
+        self._round_ended: float | None = None
+        self._last_batch: tuple[float, float] | None = None  # its end, and its seconds
+        self._epoch_turns: dict[int, list[float]] = {}  # by step: the gap, and its first fetch
+        self._unreported: list[Step] = []
+        self._highest_percent = 0.0
+        if not self.trains:
+            self._eta.round = Round(self._started, step_history)
+
+    @property
+    def train_step(self) -> int:
+        return self._recorder.steps_done
+
+    @property
+    def batches_seen(self) -> int:
+        """Batches of the run's own stage, since it began or was resumed."""
+        with self._lock:
+            self._catch_up()
+            plans = self.plans
+            return self.train_step - plans.start.step if self.trains else plans.round_steps or 0
+
+    def set_plan(self, plan: Plan, start: LoopPosition | None = None) -> None:
+        with self._lock:
+            self._planned_at = self._recorder.clock()
+            self.plans.set_plan(plan, start)
+            if start is not None:
+                self._recorder.resume_from(start.step)
+
+    def begin_epoch(self, epoch: int, epoch_step: int) -> None:
+        with self._lock:
+            step = self.train_step
+            self.plans.begin_epoch(LoopPosition(step, epoch, epoch_step))
+            self._epoch_started = self._recorder.clock()
+            if step > self.plans.start.step:
+                self._epoch_turns.setdefault(step, [0.0, 0.0])
+
+    def end_epoch(self, whole: bool) -> None:
+        with self._lock:
+            self._catch_up()
+            if self.plans.end_epoch(self.train_step, whole):
+                self._average_epoch.extend([self._recorder.clock() - self._epoch_started])
+
+    def begin_round(self, started: float, sanity: bool) -> None:
+        with self._lock:
+            self._catch_up()
+            self._eta.round = Round(started, self._step_history)
+            if not sanity:
+                self.plans.begin_round()
+
+    def end_round(self) -> None:
+        with self._lock:
+            self._catch_up()
+            timing, self._eta.round = self._eta.round, None
+            was_sanity, now = self.plans.round_steps is None, self._recorder.clock()
+            self.plans.end_round(self.train_step)
+            if timing is None or not timing.batches:
+                return
+            if was_sanity:
+                self._eta.sanity_batch_seconds = timing.batch_seconds
+                return
+            self._eta.validation_seconds, self._round_ended = timing.typical_seconds(now), now
+            seconds = now - timing.started
+            self.phase_totals.add_event(
+                "validation", now, train_step=self.train_step, seconds=seconds
+            )
+
+    def take_news(self, final: bool = False) -> tuple[list[Step], list[Event]]:
+        """The steps and events since the last call."""
+        with self._lock:
+            self._catch_up(final)
+            if final:
+                self.phase_totals.end_stretch()
+            steps, events = self._unreported, self.phase_totals.events
+            self._unreported, self.phase_totals.events = [], []
+            return steps, events
+
+    def phase_seconds(self) -> dict[str, float]:
+        with self._lock:
+            self._catch_up()
+            return self.phase_totals.recent_phase_seconds()
+
+    def read(self, state: State = "running", alerts: tuple[Alert, ...] = ()) -> Readings:
+        with self._lock:
+            phase_seconds, now = self.phase_seconds(), self._recorder.clock()
+            costs, last = self._eta, self._last_batch
+            remaining = self.plans.remaining(self.train_step, costs.step_seconds)
+            if state == "finished":
+                remaining = self._at_the_end(remaining)
+                state = state if remaining.step == remaining.steps else "running"
+            percent, eta = self._percent_and_eta(remaining, now)
+            if state in ("finished", "failed"):
+                percent, eta = (100.0, 0.0) if state == "finished" else (percent, None)
+            pace = costs.round.batch_seconds if costs.round and not self.trains else None
+            epoch = self.plans.epoch + 1 if self.trains and self.plans.plan else 0
+            progress = Progress(
+                percent=percent,
+                eta_seconds=eta,
+                train_step=remaining.train_step,
+                train_steps=remaining.train_steps,
+                epoch=min(epoch, remaining.epochs or epoch),
+                epochs=remaining.epochs,
+                step=remaining.step,
+                steps=remaining.steps,
+                phase=self._recorder.position().phase,
+                state=state,
+                stage=self._stage,
+                run_id=self._run_id,
+                elapsed_seconds=now - self._started,
+                step_seconds=costs.step_seconds if self.trains else pace,
+                last_step_seconds=last and last[1],
+                last_step_time=last and last[0] + self.phase_totals.wall_offset,
+                phase_seconds=phase_seconds,
+                alerts=alerts,
+            )
+            return Readings(progress, self._average_step.mean, self._average_epoch.mean)
+
+    def _at_the_end(self, remaining: RemainingWork) -> RemainingWork:
+        """What has run is the whole, except for a test that is planned to follow."""
+        plan = self.plans.plan
+        if not self.trains or plan is None:
+            return remaining._replace(steps=remaining.step)
+        steps, epochs = remaining.step + (plan.test_steps or 0), self.plans.epoch + 1
+        return RemainingWork(
+            remaining.step,
+            steps,
+            remaining.train_step,
+            remaining.train_step,
+            min(epochs, plan.epochs or epochs),
+        )
+
+    def _percent_and_eta(
+        self, remaining: RemainingWork, now: float
+    ) -> tuple[float | None, float | None]:
+        shares, etas = [], []
+        if remaining.steps is not None:
+            shares.append(remaining.step / max(remaining.steps, 1))
+        elif remaining.train_steps:  # Validation's length is still unknown.
+            shares.append(remaining.train_step / remaining.train_steps)
+        if (eta := self._eta.seconds_left(remaining, self.phase_totals.recent)) is not None:
+            etas.append(eta)
+        plan = self.plans.plan
+        if plan is not None and plan.max_seconds is not None:
+            left = max(plan.max_seconds - (now - self._planned_at), 0.0)
+            limit = plan.max_seconds + plan.spent_seconds
+            shares.append(1 - left / limit if limit > 0 else 1.0)
+            if etas or not remaining.train_steps:
+                etas.append(left)
+        if not shares:
+            return None, None
+        percent = min(100 * max(shares), _SHORT_OF_THE_END)
+        self._highest_percent = max(self._highest_percent, percent)
+        return self._highest_percent, min(etas, default=None)
+
+    def _catch_up(self, final: bool = False) -> None:
+        steps, spans = self._recorder.drain(final)
+        for span in spans:
+            self._add_span(span)
+        if steps:
+            self._unreported += steps
+            self._add_steps(steps)
+        timing = self._eta.round
+        for _ in range(len(self.evaluated)):
+            batches, ended = self.evaluated.popleft()
+            if timing is None:
+                continue
+            seconds = timing.add(batches, ended)
+            if self.plans.round_steps is not None:
+                self.plans.round_steps += batches
+                self._average_step.extend([seconds] * min(batches, self._step_history))
+                self._last_batch = ended, seconds
+
+    def _add_span(self, span: Span) -> None:
+        ended = span.started + span.seconds
+        if span.phase in _BETWEEN_EPOCHS and span.step > self.plans.start.step:
+            is_fetch = span.phase == phases.FIRST_FETCH
+            self._epoch_turns.setdefault(span.step, [0.0, 0.0])[is_fetch] += span.seconds
+            if is_fetch:
+                return  # It is counted with the step that it feeds.
+        elif span.phase == phases.CHECKPOINT:
+            self.plans.checkpoints += 1
+            self._eta.add_checkpoint(span.step, span.seconds, self.plans.start.step)
+            self.phase_totals.add_event(
+                "checkpoint", ended, train_step=span.step, seconds=span.seconds
+            )
+        elif span.phase == phases.VALIDATION_END and self._round_ended is not None:
+            after_our_hook = max(ended - self._round_ended, 0.0)
+            self._eta.validation_seconds = (self._eta.validation_seconds or 0.0) + after_our_hook
+            self._round_ended = None
+        elif span.is_section and span.phase not in (phases.PROFILER, phases.REPLAY):
+            self._eta.add_section(span.step, span.seconds)
+        self.phase_totals.add_span(span)
+
+    def _add_steps(self, steps: list[Step]) -> None:
+        begin = 0
+        for index, step in enumerate(steps if self._epoch_turns else ()):
+            if turn := self._epoch_turns.pop(step.number - step.batches, None):
+                gap, fetch = turn
+                parts = (step.phases[0] + fetch, *step.phases[1:])
+                steps[index] = step._replace(seconds=step.seconds + fetch, phases=parts)
+                self._eta.add_steps(steps[begin:index], self.disturbed)
+                self._eta.add_epoch_turn(gap, steps[index])
+                begin = index + 1
+        self._eta.add_steps(steps[begin:], self.disturbed)
+        self.phase_totals.add_steps(steps)
+        for step in steps[-self._step_history :]:
+            each = step.seconds / step.batches
+            self._average_step.extend([each] * min(step.batches, self._step_history))
+        self._last_batch = steps[-1].ended, steps[-1].seconds / steps[-1].batches

@@ -1,0 +1,1 @@
+"""A run: its identity, threads, files and end."""

@@ -1,0 +1,1 @@
+"""From the training thread's marks to timed steps."""

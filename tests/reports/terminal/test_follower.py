@@ -1,0 +1,107 @@
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from stepwatch.common.processes import pid_namespace
+from stepwatch.reports.terminal.follower import Follower
+from stepwatch.reports.terminal.lines import news
+from stepwatch.reports.terminal.wording import health
+from tests.reports.made_up import BEGAN, LATER_RUN, RUN, MadeUpRun
+from tests.support.clock import FakeClock
+
+HERE = {"host": socket.gethostname(), "pid_namespace": pid_namespace()}
+
+
+@pytest.fixture
+def clock():
+    return FakeClock()
+
+
+@pytest.fixture(scope="module")
+def ended_pid():
+    with subprocess.Popen([sys.executable, "-S", "-c", ""]) as process:
+        return process.pid
+
+
+def follow(run, clock, clock_ahead=0):
+    run.beat()
+    return Follower(str(run.folder), clock, lambda: BEGAN + run.now + clock_ahead)
+
+
+def conditions(follower, clock, *pauses):
+    return [clock.advance(pause) or follower.look().condition for pause in pauses]
+
+
+def test_a_slow_job_with_a_heartbeat_is_alive(tmp_path, clock):
+    run = MadeUpRun(tmp_path)
+    follower = follow(run, clock)
+    for _ in range(40):
+        run.now += 15
+        run.beat(last_step_time=BEGAN)
+        assert conditions(follower, clock, 15) == ["running"]
+    assert health(follower.look()) == "RUNNING: the job is alive; no step for 10m00s, in backward"
+
+
+def test_a_job_on_another_host_goes_silent_and_then_dead(tmp_path, clock):
+    follower = follow(MadeUpRun(tmp_path), clock)
+    assert conditions(follower, clock, 15, 10, 90, 10) == ["running", "silent", "silent", "dead"]
+
+
+def test_an_object_stores_slower_heartbeat_gets_more_time(tmp_path, clock):
+    run = MadeUpRun(tmp_path)
+    follower = follow(run, clock)
+    run.write("progress.json", run_id=RUN, interval_seconds=15)
+    assert conditions(follower, clock, 0, 40, 10) == ["running", "running", "silent"]
+
+
+def test_a_host_whose_clock_is_behind_is_not_called_dead(tmp_path, clock):
+    run = MadeUpRun(tmp_path)
+    follower = follow(run, clock, clock_ahead=3600)
+    assert conditions(follower, clock, 0) == ["silent"]
+    run.now += 1
+    run.beat()
+    assert conditions(follower, clock, 1, 10) == ["running", "running"]
+
+
+def test_a_process_that_is_gone_is_dead_at_once(tmp_path, clock, ended_pid):
+    sight = follow(MadeUpRun(tmp_path, pid=ended_pid, **HERE), clock).look()
+    assert health(sight).startswith("DEAD: ")
+    assert f"process {ended_pid} on" in health(sight)
+
+
+def test_a_containers_process_id_says_nothing_here(tmp_path, clock, ended_pid):
+    place = {"host": socket.gethostname(), "pid_namespace": (pid_namespace() or 0) + 1}
+    run = MadeUpRun(tmp_path, pid=ended_pid, **place)
+    assert follow(run, clock).look().condition == "running"
+
+
+def test_a_process_that_exists_and_writes_nothing_is_frozen_never_dead(tmp_path, clock):
+    follower = follow(MadeUpRun(tmp_path, pid=os.getpid(), **HERE), clock)
+    assert conditions(follower, clock, 1, 30, 10_000) == ["running", "frozen", "frozen"]
+
+
+def test_with_rank_0_silent_another_ranks_verdict_is_shown_once(tmp_path, clock):
+    run = MadeUpRun(tmp_path)
+    follower = follow(run, clock)
+    first = follower.look()
+    run.stall(culprit=1, recovers=False)
+    clock.advance(40)
+    second = follower.look()
+    assert next(news(second, first)).startswith("STALL culprit: rank 1")
+    assert list(news(follower.look(), second)) == []
+
+
+def test_it_outlasts_a_missing_file_and_follows_the_folders_next_run(tmp_path, clock):
+    run = MadeUpRun(tmp_path)
+    run.paces()
+    follower = follow(run, clock)
+    (tmp_path / "progress.json").unlink()
+    first = follower.look()
+    assert (first.condition, len(first.ranks)) == ("running", 2)
+    MadeUpRun(tmp_path, LATER_RUN, stage="test", host="other").beat()
+    second = follower.look()
+    assert [rank.host for rank in second.ranks] == ["other"]
+    assert next(news(second, first)).startswith(f"run {LATER_RUN}")
