@@ -246,9 +246,7 @@ class MonitoredRun:
             ):
                 info(line)
             if is_blind:
-                info(
-                    "no productive share: without DDP, waiting cannot be told from work"
-                )
+                info("no productive share: without DDP, waiting cannot be told from work")
 
     def _is_abandoned(self) -> bool:
         still_running = self._still_running
