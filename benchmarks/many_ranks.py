@@ -1,223 +1,245 @@
-"""A stall among up to 1,024 simulated ranks, settled through a real TCPStore on loopback.
+"""Up to 10,000 simulated ranks run every protocol together, through a real TCPStore on loopback.
 
-Each rank has its own connection and runs the real exchange, alarm and verdict. Only what a rank
-says about itself is made up. Four threads take turns to poll for all of them, so times err on the
-slow side.
+Each rank has its own connection, and runs the real link, stall machine, pace check, trigger and
+summary transport. Only its training is made up. The store and rank 0 have a process each, so that
+rank 0 can be measured. All other ranks share one thread, so times err on the slow side.
+
+The job trains with one slow rank, records a triggered window, and then hangs twice.
 """
 
 import argparse
+import heapq
+import importlib
 import logging
+import math
+import multiprocessing
 import os
-import queue
+import random
 import resource
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
-from dataclasses import replace
 from datetime import timedelta
 from types import SimpleNamespace
 
+import psutil
+
+from stepwatch.callbacks.profiler.summaries import SummaryCollector, SummaryTransport
+from stepwatch.callbacks.profiler.scheduled_profiler import ScheduledProfiler
 from stepwatch.common.log import logger
-from stepwatch.formats.run_folder import RunFolder
-from stepwatch.formats.stall_report import Collective, Frame, RankState
-from stepwatch.runtime.ranks.store import Store
-from stepwatch.runtime.stalls.alarm import Alarm
-from stepwatch.runtime.stalls.announcer import Announcer
-from stepwatch.runtime.stalls.exchange import Exchange
-from stepwatch.runtime.stalls.processes import Process
-from stepwatch.runtime.stalls.snapshot import Snapshot
-from stepwatch.runtime.stalls.timer import Limits, Reading
-from stepwatch.runtime.steps.recorder import Position
+from stepwatch.common.worker import Worker
+from stepwatch.runtime.stalls.timer import Limits
 from tests.support.ranks import store_on_loopback
-from tests.support.waiting import wait_until
+from tests.support.simulated import SimulatedBackend, SimulatedRank
 
-DEFAULT_LIMITS = Limits(30.0, 20.0, 600.0)
-FRAMEWORK = tuple(
-    Frame(f"/env/site-packages/lightning/loops/loop_{depth}.py", 100 + depth, "run")
-    for depth in range(40)
-)
-USERS_LINE = Frame("/job/dataset.py", 57, "__getitem__")
+STEP_SECONDS = 0.5
+SUMMARY = random.Random(0).randbytes(100_000)
+SETTINGS = ScheduledProfiler()._settings
+FORK = multiprocessing.get_context("fork")
 
 
-class CountedConnection:
-    """Counts the calls on a store."""
+class Script:
+    """What the job does now, in memory that all processes share."""
 
-    def __init__(self, port):
+    def __init__(self, size, stall_seconds):
+        self.size, self.limits = size, Limits(stall_seconds)
+        self.straggler, self.recorders = size // 3, SETTINGS.recorders(size)
+        self.port, self.joined, self.culprit, self.freezes = (FORK.RawValue("i") for _ in range(4))
+        self.began, self.hung_at = FORK.RawValue("d", math.inf), FORK.RawValue("d", math.inf)
+        self.calls = FORK.RawValue("q")
+
+    def dial(self):
         from torch.distributed import TCPStore
 
-        self.calls = 0
-        self._store = TCPStore("127.0.0.1", port, timeout=timedelta(seconds=60))
+        return TCPStore("127.0.0.1", self.port.value, timeout=timedelta(seconds=120))
 
-    def __getattr__(self, name):
-        self.calls += 1
-        return getattr(self._store, name)
+    def make(self, number, shared, folder):
+        backend = SimulatedBackend(number, self.size, shared, self.dial)
+        rank = SimulatedRank(backend, folder, time.monotonic, self.limits, self.recorders)
+        rank.summaries = SummaryTransport(rank, "summaries")
+        return rank
+
+    def play(self, rank):
+        """Bring one rank up to the present. False while it is frozen."""
+        now, hung_at, training = time.monotonic(), self.hung_at.value, rank.training
+        steps = int(max(min(now, hung_at) - self.began.value, 0) / STEP_SECONDS) - training.step
+        if steps > 0:
+            rank.train(steps, STEP_SECONDS, 0.2 * STEP_SECONDS * (rank.rank == self.straggler))
+        while rank.windows and training.step >= rank.windows[0].stop:
+            records = rank.rank in self.recorders
+            rank.summaries.deliver(rank.windows.pop(0), SUMMARY if records else None, None)
+        if now < hung_at:
+            training.move()
+        elif rank.rank != self.culprit.value:
+            training.stand(hung_at, waits_in="all_reduce")
+        elif self.freezes.value:
+            return False
+        else:
+            training.stand(hung_at, "data")
+        rank.tick()
+        return True
 
 
-class SimulatedRank:
-    def __init__(self, rank, world_size, port, folder, reports, poll_seconds):
-        self.rank, self.since = rank, 0.0
-        self.overdue = self.at_fault = self.frozen = False
-        self.connection = CountedConnection(port)
-        events = SimpleNamespace(write=lambda kind, **fields: None)
-        run = SimpleNamespace(
-            id="simulated", rank=rank, world_size=world_size, folder=folder, events=events
+def serve(script):
+    store = store_on_loopback()
+    script.port.value = store.port
+    threading.Event().wait()
+
+
+def follow(script, folder):
+    """A real rank ticks ten times a second. These tick only when that can change something."""
+    logger.handlers, shared = [logging.NullHandler()], script.dial()
+    ranks = [script.make(number, shared, folder) for number in range(1, script.size)]
+    pause = ranks[0].link.round_seconds
+    for rank in ranks:
+        script.play(rank)
+        for _ in range(2):
+            rank.link.exchange()
+    script.joined.value, start = 1, time.monotonic()
+    rounds = [(start + pause * at / len(ranks), at) for at in range(len(ranks))]
+    alarms, alarmed_for = [], math.inf
+    while True:
+        if script.hung_at.value != alarmed_for:
+            alarmed_for = script.hung_at.value
+            alarms = [(alarmed_for + script.limits.stall_seconds, at) for at in range(len(ranks))]
+        due, at = heapq.heappop(queue := alarms if alarms and alarms[0] < rounds[0] else rounds)
+        time.sleep(max(due - time.monotonic(), 0))
+        rank, before = ranks[at], ranks[at].backend.connection.calls
+        if script.play(rank):
+            if queue is rounds or rank.link._is_urgent:
+                rank.link.exchange()
+            script.play(rank) if rank.stalls._machine.ruling.is_stalled or queue is alarms else rank.listener.tick()
+            if rank.link._is_urgent:
+                rank.link.exchange()
+            if queue is alarms and rank.state.value == "healthy" and script.hung_at.value < due:
+                heapq.heappush(alarms, (max(rank.stalls._machine._wait_until, due) + 0.1, at))
+        script.calls.value += rank.backend.connection.calls - before
+        if queue is rounds:
+            heapq.heappush(rounds, (max(due, time.monotonic() - pause / 2) + pause, at))
+
+
+class Leader:
+    """Rank 0, with its real threads."""
+
+    def __init__(self, script, folder):
+        self.script, self.process, self.peak = script, psutil.Process(), 0
+        self.lines, self.analysed = [], []
+        logger.handlers = [logging.Handler()]
+        logger.handlers[0].emit = lambda record: self.lines.append(record.getMessage())
+        shared = script.dial()
+        self.memory_before = self.process.memory_info().rss
+        self.rank = rank = script.make(0, shared, folder)
+        rank.summaries = SummaryCollector(rank, "summaries", rank.output.folder, SETTINGS)
+        rank.summaries._analyse = lambda summaries: self.analysed.append(len(summaries))
+        self._worker, self._filed_at = Worker("traces"), 0.0
+        rank.link.start()
+
+    def run_until(self, condition, seconds=180):
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline:
+            self.script.play(self.rank)
+            self.rank.summaries.tick(self._worker)
+            if time.monotonic() - self._filed_at > max(2, self.script.size / 500):
+                self._filed_at = time.monotonic()
+                self.rank.output.keep_current("ranks.json", {"ranks": self.rank.pace.overview()})
+            time.sleep(min(0.1, self.rank.stalls.tick_seconds))
+
+    def found(self, kind):
+        return [each for each in self.rank.findings if each.kind == kind]
+
+    def counters(self):
+        own = self.rank.backend.connection
+        return time.monotonic(), self.script.calls.value + own.calls, own.bytes_read, time.process_time()
+
+    def hang(self, culprit, freezes):
+        """The seconds from the limit to the one right verdict."""
+        script, before = self.script, len(self.found("culprit"))
+        script.culprit.value, script.freezes.value = culprit, freezes
+        script.hung_at.value = hung_at = time.monotonic() + 1
+        self.run_until(lambda: len(self.found("culprit")) > before)
+        seconds = time.monotonic() - hung_at - script.limits.stall_seconds
+        self.run_until(lambda: False, 2 * self.rank.link.round_seconds + 2)
+        script.began.value += time.monotonic() - hung_at
+        script.hung_at.value = math.inf
+        self.run_until(lambda: not self.rank.stalls._machine.ruling.is_stalled)
+        is_right = [each.ranks for each in self.found("culprit")[before:]] == [(culprit,)]
+        return seconds if is_right else math.nan
+
+
+def lead(script, folder, results):
+    leader = Leader(script, folder)
+    link = leader.rank.link
+    leader.run_until(lambda: script.joined.value, 600)
+    leader.run_until(lambda: False, 2 * link.round_seconds)
+    script.began.value, before = time.monotonic(), leader.counters()
+    leader.run_until(lambda: leader.rank.training.step > 10)
+    leader.rank.listener.on_slowdown("benchmark")
+    leader.run_until(lambda: leader.found("straggler") and leader.analysed)
+    seconds, calls, read, cpu = (now - then for now, then in zip(leader.counters(), before, strict=True))
+    named = [each.train_step for each in leader.found("straggler") if each.ranks == (script.straggler,)]
+    times = [leader.hang(script.size * 2 // 3, freezes) for freezes in (False, True)]
+    leader.rank.output.flush(30)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - leader.memory_before
+    results.send(
+        SimpleNamespace(
+            calls=calls / seconds,
+            read=read / seconds / 1e6,
+            cpu=100 * cpu / seconds,
+            memory=peak / 1e6,
+            hang=times[0],
+            frozen=times[1],
+            straggler=named[0] if named else math.nan,
+            summaries=leader.analysed == [len(script.recorders)],
         )
-        self.alarm = Alarm(run, lambda alert: None)
-        self.announcer = Announcer(run, lambda alert: None, lambda got, _: reports.append(got))
-        self.exchange = Exchange(
-            self,
-            lambda: Store(self.connection, "stalls/"),
-            self.announcer.announce,
-            rank=rank,
-            world_size=world_size,
-            poll_seconds=poll_seconds,
-            hosts_store=False,
-        )
-
-    def stall(self):
-        self.overdue = True
-        reading = Reading(Position(self._phase(), self.since, 841), 30.0, 0.06, 30.0)
-        self.alarm.sound(reading, lambda: not self.at_fault)
-
-    def is_overdue(self):
-        return self.overdue
-
-    def is_busy(self):
-        return False
-
-    def is_working(self):
-        return not self.overdue
-
-    def status(self):
-        state = RankState(self.rank, "moving", f"node{self.rank // 8}", 1, self._phase(), 841)
-        return Snapshot(state, Process(1), self.since)
-
-    def is_blocked(self):
-        return False
-
-    def work_seen(self):
-        return None
-
-    def snapshot(self, with_dump=True):
-        status = self.status()
-        call = Collective("all_reduce", 1682 - self.at_fault, "0", finished=self.at_fault)
-        activity, line = ("stuck", USERS_LINE) if self.at_fault else ("waiting", None)
-        state = replace(status.state, activity=activity, seconds=30.0, line=line, collective=call)
-        stack = (*FRAMEWORK, line) if line else FRAMEWORK
-        return replace(status, state=state, stacks={"training": stack})
-
-    def _phase(self):
-        return "data" if self.at_fault else "backward"
-
-
-class SimulatedJob:
-    def __init__(self, world_size, folder, poll_seconds=DEFAULT_LIMITS.poll_seconds):
-        self.server = store_on_loopback()
-        self.reports = []
-        common = (self.server.port, RunFolder(folder), self.reports, poll_seconds)
-        self.ranks = [SimulatedRank(rank, world_size, *common) for rank in range(world_size)]
-
-    def __enter__(self):
-        self._start_polling(spread_seconds=self.ranks[0].exchange.poll_seconds)
-        wait_until(lambda: self.server.add("stalls/members", 0) == len(self.ranks), "all to join")
-        return self
-
-    def __exit__(self, *_):
-        self._stop_polling()
-        for rank in self.ranks:
-            rank.announcer.close()
-
-    def _start_polling(self, spread_seconds):
-        self._due, self._ended = queue.PriorityQueue(), threading.Event()
-        for index in range(len(self.ranks)):
-            self._due.put((time.monotonic() + spread_seconds * index / len(self.ranks), index))
-        self._threads = [threading.Thread(target=self._poll_in_turn, daemon=True) for _ in range(4)]
-        for thread in self._threads:
-            thread.start()
-
-    def _stop_polling(self):
-        self._ended.set()
-        for thread in self._threads:
-            thread.join()
-
-    def _poll_in_turn(self):
-        while True:
-            due, index = self._due.get()
-            rank = self.ranks[index]
-            ended = self._ended.wait(due - time.monotonic())
-            if not (ended or rank.frozen):
-                rank.exchange.poll()
-            self._due.put((time.monotonic() + rank.exchange.poll_seconds, index))
-            if ended:
-                return
-
-    def calls(self):
-        return sum(rank.connection.calls for rank in self.ranks)
-
-    def stall(self, culprit, frozen):
-        """Return the report, once it has been written."""
-        self._stop_polling()
-        self.ranks[culprit].at_fault, self.ranks[culprit].frozen = True, frozen
-        for rank in self.ranks:
-            if not rank.frozen:
-                rank.stall()
-        self._start_polling(spread_seconds=0.0)  # A rank that has just stalled polls at once.
-        return wait_until(lambda: self.reports, "a verdict")[0]
-
-
-@contextmanager
-def captured_log():
-    lines = []
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    handlers, logger.handlers = logger.handlers, [handler]
-    try:
-        yield lines
-    finally:
-        logger.handlers = handlers
-
-
-def measure(world_size, frozen):
-    culprit = world_size * 2 // 3
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        captured_log() as lines,
-        SimulatedJob(world_size, folder) as job,
-    ):
-        time.sleep(1)
-        before, began = job.calls(), time.monotonic()
-        time.sleep(3)
-        healthy = (job.calls() - before) / (time.monotonic() - began)
-        before, began = job.calls(), time.monotonic()
-        report = job.stall(culprit, frozen)
-        seconds, calls = time.monotonic() - began, job.calls() - before
-        time.sleep(3)  # Any second verdict would have come by now.
-    verdicts = sum("STALL culprit" in line for line in lines)
-    right = report.culprits == (culprit,)
-    print(
-        f"{world_size:>6} {'frozen' if frozen else 'hang':>7} {healthy:>16.0f} "
-        f"{healthy / world_size:>9.1f} {calls / world_size:>21.1f} {seconds:>10.2f} "
-        f"{verdicts:>9} {len(lines):>10} {'yes' if right else 'NO':>6}",
-        flush=True,
     )
-    return right and verdicts == 1 and seconds < 5
+
+
+def measure(size, stall_seconds):
+    script, (results, sender), processes = Script(size, stall_seconds), FORK.Pipe(False), []
+
+    def start(target, *arguments):
+        processes.append(FORK.Process(target=target, args=(script, *arguments), daemon=True))
+        processes[-1].start()
+
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            start(serve)
+            while not script.port.value:
+                time.sleep(0.05)
+            start(lead, folder, sender)
+            time.sleep(1)
+            start(follow, folder)
+            while not results.poll(1):
+                assert all(each.is_alive() for each in processes), "a process has failed"
+            return results.recv()
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
-    sizes = (16, 64) if parser.parse_args().quick else (64, 256, 1024)
-    # Torch looks up a name for each connection, and warns if it finds none. Spare the resolver.
+    parser.add_argument("sizes", nargs="*", type=int, default=[100, 1_000, 10_000])
+    arguments = parser.parse_args()
+    # torch looks up a name for each connection, and warns if it finds none. Spare the resolver.
     os.environ.update(RES_OPTIONS="attempts:0", TORCH_CPP_LOG_LEVEL="ERROR")
+    importlib.import_module("torch.distributed")  # Once, before the forks.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 8192), most_files))
-    print(
-        " ranks   fault  healthy calls/s  per rank  verdict's calls/rank  verdict s"
-        "  verdicts  log lines  right"
-    )
-    results = [measure(size, frozen) for size in sizes for frozen in (False, True)]
-    raise SystemExit(not all(results))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 16_384), most_files))
+    print(" ranks  calls/s  MB/s read  CPU %  memory MB  hang s  frozen s  straggler at step  summaries")
+    is_met = True
+    for size in [32] if arguments.quick else arguments.sizes:
+        got = measure(size, 5.0 if arguments.quick else 30.0)
+        print(
+            f"{size:>6} {got.calls:>8.0f} {got.read:>10.2f} {got.cpu:>6.1f} {got.memory:>10.1f} "
+            f"{got.hang:>7.1f} {got.frozen:>9.1f} {got.straggler:>18} {'all' if got.summaries else 'NO':>10}",
+            flush=True,
+        )
+        is_met &= got.calls <= 5_000 and got.memory <= 50 and got.hang <= 10 and got.frozen <= 10
+        is_met &= got.straggler > 0 and got.summaries
+    raise SystemExit(not is_met)
 
 
 if __name__ == "__main__":

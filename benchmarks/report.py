@@ -23,15 +23,18 @@ LIMIT_BYTES = 5_000_000
 CASES = [(2, 40, 40, 0), (8, 10_000, 500, 1), (1024, 10**6, 2000, 1), (1024, 10**6, 2000, 50)]
 CLOSE = """
 import sys, time
-from stepwatch.callbacks.closing import close_run
-from stepwatch.runtime.run import open_run
+from stepwatch.callbacks.final_report import leave_run
+from stepwatch.formats.events import StartEvent
+from stepwatch.runtime.run.loop import Loop
+from stepwatch.runtime.run.run import Member, run_of
 
 for _ in range(2):
-    run = open_run(object(), output_dir=sys.argv[1], rank=0, world_size=1)
-    run.events.write("start", stage="test")
-    run.folder.remove("report.html")
+    run = run_of(Loop(owner=object(), framework="benchmark"))
+    run.join(member := Member())
+    run.output(sys.argv[1]).record(StartEvent(stage="test"))
+    run.output(sys.argv[1]).folder.remove("report.html")
     began = time.process_time()
-    close_run(run)
+    leave_run(run, member)
     print(time.process_time() - began)
 """
 

@@ -84,6 +84,11 @@ class Worker:
             thread.join(max(seconds, 0.0))
         return not self._is_serving
 
+    def cancel(self) -> None:
+        """Drop the jobs that have not begun."""
+        with self._lock:
+            self._jobs.clear()
+
     def _serve(self) -> None:
         self._serving_thread = threading.get_ident()
         while True:

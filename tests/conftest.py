@@ -25,7 +25,7 @@ def _own_folder_and_fresh_run(tmp_path, monkeypatch):
     from stepwatch.runtime.run import run
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(run, "_joinable", {})
+    monkeypatch.setattr(run, "_open_runs", [])
     log.forget_warnings()
 
 
@@ -70,9 +70,7 @@ def no_faults(log):
 @pytest.fixture
 def without_reports(monkeypatch):
     """Writing report.html takes longer than most runs in these tests."""
-    monkeypatch.setattr(
-        "stepwatch.callbacks.monitor.monitored_run.close_run", lambda run: run.close()
-    )
+    monkeypatch.setattr("stepwatch.callbacks.final_report._conclude", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

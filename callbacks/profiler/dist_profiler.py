@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
-
-from ...runtime.profiling.exchange import Sender, SummaryTransport
-from ...runtime.run.run import Run
 from .scheduled_profiler import ScheduledProfiler
-from .summary_collector import SummaryCollector
 
 
 class DistProfiler(ScheduledProfiler):
@@ -18,8 +13,3 @@ class DistProfiler(ScheduledProfiler):
     """
 
     _analyses = True
-
-    def _make_courier(self, run: Run, name: str) -> SummaryTransport:
-        if run.rank == 0:
-            return SummaryCollector(run, name, self._settings)
-        return Sender(partial(run.connect, name))

@@ -1,38 +1,41 @@
-"""Everything that a profiler callback has alive during one run."""
+"""A profiler's part in one run."""
 
 from __future__ import annotations
 
+import os
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
-from ...common.log import info
-from ...common.ticker import Ticker
-from ...formats.run_folder import ANSWER_SECONDS
-from ...runtime.profiling.exchange import SummaryTransport
+from ...common.log import info, warn
 from ...runtime.profiling.exit_guard import ExitGuard
 from ...runtime.profiling.listener import Listener
-from ...runtime.profiling.requests import Inbox
+from ...runtime.profiling.requests import Answer, Inbox
+from ...runtime.profiling.schedule import Window
 from ...runtime.profiling.settings import Settings
-from ...runtime.profiling.window_queue import Offer, WindowQueue
+from ...runtime.profiling.window_queue import WindowQueue
 from ...runtime.profiling.windows import Windows
 from ...runtime.profiling.writer import TraceWriter
-from ...runtime.run.run import Run
-from ...runtime.run.signals import Signals
-from ..closing import close_run
+from ...runtime.run.finding import Finding
+from ...runtime.run.run import Member, Run
+from ...runtime.steps.phases import PROFILER
+from ...runtime.steps.timeline import Section
+from ..final_report import leave_run
+from .summaries import SummaryCollector, SummaryTransport
 
 _FAILED_FINISH_SECONDS = 60.0
-_STORE_SECONDS = 20.0  # Reached only if the store's host is frozen.
+_FAILED_GATHER_SECONDS = 10.0  # The others may be stuck in a collective until this rank exits.
+_INBOX_SECONDS, _REMOTE_INBOX_SECONDS = 0.25, 5.0
+_MOST_ADDED_RANKS = 8
 
-# The folders of each run's profilers. Every rank has the same profilers in the same order.
-_folders: weakref.WeakKeyDictionary[Signals, list[str]] = weakref.WeakKeyDictionary()
 
-
-class ProfilerRun:
+class ProfilerRun(Member):
     """Made on the training thread."""
+
+    tick_seconds = 0.25
 
     def __init__(
         self,
@@ -40,97 +43,138 @@ class ProfilerRun:
         settings: Settings,
         step: int,
         on_trace_ready: Callable[[str], object] | None,
-        make_courier: Callable[[Run, str], SummaryTransport | None],
-        still_running: Callable[[], bool] | None,
+        analyses: bool,
     ) -> None:
-        self._run = run
         self.undo = ExitStack()
         """Closed as the run ends."""
-        self._finish_seconds = settings.finish_seconds
-        self._still_running = still_running or (lambda: True)
-        self._ending = threading.Lock()
-        self._ended = False
-
-        earlier = _folders.setdefault(run.signals, [])
-        name = f"profiler-{len(earlier)}"
-        takes_triggers = run.rank == 0 and run.folder.location not in earlier
-        earlier.append(run.folder.location)
-        inbox = Inbox(run.folder, run.id) if takes_triggers else None
-
-        self.queue = WindowQueue(replace(settings.schedule, origin=step))
-        self._courier = make_courier(run, f"{name}/summaries")
-        self._writer = TraceWriter(run, settings, on_trace_ready, self._courier)
-        self.windows = Windows(run, self.queue, settings, self._writer)
-        self._listener = Listener(
-            run, f"{name}/windows", self.queue, inbox, settings.cooldown_seconds
+        self._run, self._settings, self._pid = run, settings, os.getpid()
+        self._output = output = run.output(settings.output_dir)
+        self._ticking = threading.RLock()
+        self._is_over = False
+        self._next_look = 0.0
+        # Every rank has the same profilers in the same order.
+        earlier = [each._output for each in run.members if isinstance(each, ProfilerRun)]
+        name, recorders = f"profiler-{len(earlier)}", settings.recorders(run.world_size)
+        if not recorders and run.rank == 0:
+            warn(f"nothing is recorded: a job of {run.world_size} ranks has none of `ranks`")
+        self._summaries: SummaryTransport | None = None
+        if analyses and run.rank == 0:
+            self._summaries = SummaryCollector(run, f"{name}/summaries", output.folder, settings)
+        elif analyses:
+            self._summaries = SummaryTransport(run, f"{name}/summaries")
+        deliver = self._summaries.deliver if self._summaries else None
+        self._queue = WindowQueue(replace(settings.schedule, origin=step))
+        self._writer = TraceWriter(run, output, settings, on_trace_ready, deliver)
+        self.windows = Windows(run, self._queue, settings, self._writer)
+        self._listener = Listener(run.link, name, self._queue, recorders, settings.cooldown_seconds)
+        self._exit_guard = ExitGuard(self.windows.stop)
+        self._inbox = (
+            Inbox(output.folder, run.id) if run.rank == 0 and output not in earlier else None
         )
-        self._exit_guard = ExitGuard(self.windows.stop, self._at_exit)
-        self._ticker = Ticker(
-            "triggers", self._listener.poll_seconds, self._tick, finish=self._listener.close
-        )
-        self.queue.await_decision = self._await_decision
-        run.signals.on_section.append(self.windows.leave_out)
-        self.undo.callback(run.signals.on_section.remove, self.windows.leave_out)
-        if settings.on_slowdown:
-            run.signals.on_slowdown.append(self._listener.on_slowdown)
-        if inbox and run.folder.is_local:  # A trigger works from the first step on.
-            run.folder.writer.submit(inbox.beat, ANSWER_SECONDS)
-            run.folder.writer.wait(1.0)
-        self._ticker.start()
-
-    def end(self, failed: bool) -> None:
-        self.windows.stop()
-        if self.windows.is_open:  # This is not the training thread, and only that can stop it.
-            self._still_running = lambda: False
-            return
-        with self._ending:
-            self._finish(failed)
+        if self._inbox and output.folder.is_local:  # A trigger works from the first step on.
+            output.later(self._inbox.beat)
+            output.flush(1.0)
+        run.join(self)
 
     def mark_step(self, done: int) -> None:
-        self.queue.step = done
+        self._queue.step = done
         windows = self.windows
         if windows.aftermath.is_watching:
-            windows.aftermath.mark(done, self._run.signals.profiling)
-        if done >= self.queue.due:
+            windows.aftermath.mark(done, self._run.is_profiling)
+        if done >= self._queue.due:
             windows.advance(done)
 
-    def _at_exit(self) -> None:
+    def tick(self) -> None:
+        if self._is_over or self._exit_guard.thread_has_ended:
+            self.abandon(is_exiting=False)
+        elif self._ticking.acquire(blocking=False):
+            try:
+                self._listen()
+            finally:
+                self._ticking.release()
+
+    def on_section(self, section: Section, begins: bool) -> None:
+        if section.name != PROFILER:
+            self.windows.leave_out(begins)
+
+    def on_finding(self, finding: Finding) -> None:
+        if self._settings.on_slowdown and finding.kind in ("straggler", "slowdown"):
+            self._listener.on_slowdown(finding.kind, finding.ranks[:_MOST_ADDED_RANKS])
+
+    def abandon(self, is_exiting: bool) -> None:
         self.end(failed=True)
-        self.windows.give_up()  # It is still open if a daemon thread trains.
-
-    def _await_decision(self, offer: Offer) -> None:
-        """Rare: training has reached proposed steps before this rank has heard the result."""
-        with self._run.signals.busy("profiler start"):
-            self._ticker.wake()
-            offer.decided.wait(_STORE_SECONDS)
-
-    def _tick(self) -> None:
-        if self._still_running() and not self._exit_guard.thread_has_ended:
-            self._listener.tick()
+        if is_exiting:
+            self.windows.give_up()  # It is still open if a daemon thread trains.
         elif self.windows.is_open:
             self._exit_guard.interrupt()
-        elif self._ending.acquire(blocking=False):  # Whoever holds it is waiting for this thread.
-            try:
-                self.windows.stop()
-                self._finish(failed=True)
-            finally:
-                self._ending.release()
+
+    def end(self, failed: bool) -> None:
+        """From any thread. Only the training thread can stop an open window, so that is left."""
+        if os.getpid() != self._pid:
+            return
+        self.windows.stop()
+        if self.windows.is_open:
+            self._is_over = True
+            return
+        with self._ticking:
+            if self in self._run.members:
+                self._finish(failed)
+
+    def _listen(self) -> None:
+        if self._inbox and time.monotonic() >= self._next_look:
+            is_local = self._output.folder.is_local
+            self._next_look = time.monotonic() + (
+                _INBOX_SECONDS if is_local else _REMOTE_INBOX_SECONDS
+            )
+            self._output.later(self._look_for_requests)
+        self._listener.tick()
+        if self._summaries:
+            self._summaries.tick(self._writer.worker)
+        if not self.windows.is_open and self._writer.worker.wait(0):
+            self._run.helper.rest()
+
+    def _look_for_requests(self) -> None:
+        if inbox := self._inbox:
+            inbox.beat()
+            for request in inbox.new_requests():
+                self._listener.on_trigger(partial(self._answer, inbox, request))
+
+    def _answer(self, inbox: Inbox, request: str, window: Window) -> None:
+        folder = self._output.folder.url(f"traces/{window.name(self._run.id)}")
+        answer = Answer(list(range(window.start, window.stop)), folder)
+        self._output.later(partial(inbox.answer, request, answer))
 
     def _finish(self, failed: bool) -> None:
-        if self._ended:
-            return
-        self._ended = True
         self.undo.close()
-        seconds = self._finish_seconds
-        seconds = min(seconds, _FAILED_FINISH_SECONDS if failed else threading.TIMEOUT_MAX)
-        deadline = time.monotonic() + seconds
-        with self._run.signals.busy("profiler analysis"):
-            self._ticker.stop(min(_STORE_SECONDS, seconds / 2))
-            if self._courier:
-                self._courier.end_by(deadline, failed)
-            self._writer.close(deadline)
-            verdict = self._courier.close() if self._courier else []
-            close_run(self._run)
         self._exit_guard.cancel()
-        for line in verdict:
+        inbox, self._inbox, summaries = self._inbox, None, self._summaries
+        if inbox:
+            self._output.later(inbox.close)
+        seconds = self._settings.finish_seconds
+        seconds = min(seconds, _FAILED_FINISH_SECONDS) if failed else seconds
+        if collector := summaries if isinstance(summaries, SummaryCollector) else None:
+            collector.gather_until = time.monotonic() + seconds / 2  # The rest is for the analysis.
+            if failed:
+                collector.gather_seconds = min(collector.gather_seconds, _FAILED_GATHER_SECONDS)
+        with self._run.section(Section(PROFILER)):
+            if not self._has_drained(seconds, awaits_rank_0=not failed or collector is not None):
+                warn(
+                    f"rank {self._run.rank} leaves its last trace unfinished: finish_seconds is "
+                    f"over; run `stepwatch analyze {self._output.folder.location}`"
+                )
+                self._writer.worker.cancel()
+        leave_run(self._run, self)
+        for line in collector.verdict if collector else ():
             info(line)
+
+    def _has_drained(self, seconds: float, awaits_rank_0: bool) -> bool:
+        deadline, worker = time.monotonic() + seconds, self._writer.worker
+        while time.monotonic() < deadline:
+            was_idle = worker.wait(0.02)
+            if self._summaries:
+                self._summaries.tick(worker)
+            is_done = self._summaries is None or self._summaries.is_done or not awaits_rank_0
+            if was_idle and is_done and worker.wait(0):
+                return True
+            time.sleep(0.01)
+        return False

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Literal
 
 from ...common import arguments
 from ...common.guard import guarded, report_fault
@@ -19,7 +19,7 @@ from .profiler_run import ProfilerRun
 
 
 class ScheduledProfiler(Portable):
-    """Records windows of training steps on every rank: on a schedule, or when triggered.
+    """Records windows of training steps: on a schedule, or when triggered.
 
     Args:
         skip_first, wait, warmup, active, repeat: As in `torch.profiler.schedule`, counted in
@@ -31,6 +31,7 @@ class ScheduledProfiler(Portable):
         record_shapes, profile_memory, with_stack, with_flops, with_modules: Each overrides the
             level, with torch.profiler's meaning.
         max_events: A window ends early once it holds this many operators and annotations.
+        ranks: Those that record, or "all". By default all of a small job, and 64 of a larger one.
         export_type: The forms of DistProfiler's analysis: "text", "db" or a list of both.
         worker_name: Begins each trace's file name. By default the host and the process id.
         metadata: Stored in every trace. Anything that JSON can hold.
@@ -65,6 +66,7 @@ class ScheduledProfiler(Portable):
         with_flops: bool | None = None,
         with_modules: bool | None = None,
         max_events: int = 200_000,
+        ranks: Iterable[int] | Literal["all"] | None = None,
         export_type: str | Sequence[str] = ("text",),
         worker_name: str | None = None,
         metadata: Mapping[str, Any] | None = None,
@@ -117,6 +119,7 @@ class ScheduledProfiler(Portable):
             on_slowdown=arguments.flag("on_slowdown", on_slowdown),
             cooldown_seconds=arguments.number("cooldown_seconds", cooldown_seconds),
             max_events=arguments.whole_number("max_events", max_events, 1),
+            ranks=settings.ranks(ranks),
             keep_last=keep_last,
             keep_traces=arguments.flag("keep_traces", keep_traces) or not self._analyses,
             gather_seconds=arguments.number("gather_seconds", gather_seconds, above=True),

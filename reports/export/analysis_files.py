@@ -50,3 +50,8 @@ def _csv_name(table: str) -> str:
 
 def _json_bytes(analysis: Analysis) -> bytes:
     return analysis.to_json() + b"\n"
+
+
+def file_names() -> list[str]:
+    """Of every kind of export."""
+    return ["analysis.json", "analysis.db", *(_csv_name(table.name) for table in TABLES)]

@@ -6,7 +6,6 @@ records crashes.
 
 from __future__ import annotations
 
-import atexit
 import ctypes
 import os
 import threading
@@ -23,11 +22,10 @@ class _Token:
 
 
 class ExitGuard:
-    """Made on the training thread. Calls `stop` there if it ends, and `end` if Python does."""
+    """Made on the training thread. Calls `stop` there if that thread ends."""
 
-    def __init__(self, stop: Callable[[], None], end: Callable[[], None]) -> None:
+    def __init__(self, stop: Callable[[], None]) -> None:
         self._stop = stop
-        self._end = end
         self._pid = os.getpid()
         self._on_main_thread = threading.current_thread() is threading.main_thread()
         self._asked = False
@@ -36,7 +34,6 @@ class ExitGuard:
         self._at_thread_end = weakref.finalize(self._local.token, self._stop_here)
         self._at_thread_end.atexit = False
         self.thread_has_ended = False
-        atexit.register(self._at_exit)
 
     def interrupt(self) -> None:
         """From any thread: have the main thread call `stop` between two of its instructions."""
@@ -46,18 +43,12 @@ class ExitGuard:
 
     def cancel(self) -> None:
         self._at_thread_end.detach()
-        atexit.unregister(self._at_exit)
 
     def _stop_here(self) -> None:
         if os.getpid() == self._pid:
             with shielded("stopping the profiler"):
                 self._stop()
             self.thread_has_ended = True
-
-    def _at_exit(self) -> None:
-        if os.getpid() == self._pid:
-            with shielded("stopping the profiler"):
-                self._end()
 
 
 def on_main_thread(call: Callable[[], None]) -> None:

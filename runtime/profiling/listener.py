@@ -1,114 +1,123 @@
-"""Turns triggers and slowdowns into windows that all ranks record."""
+"""Turns triggers and slowdowns into windows, with no collective and no wait in training.
+
+Rank 0 announces steps a little ahead, and each rank books them and says so. If a rank that records
+is past them, or has not answered as they come near, rank 0 withdraws them and tries later ones.
+"""
 
 from __future__ import annotations
 
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from dataclasses import replace
 from typing import NamedTuple
 
-from ...common.guard import shielded
 from ...common.log import info
-from ..run.run import Run
-from .agreement import Agreement
-from .requests import Answer, Inbox
+from ..ranks.link import RankLink, Topic
 from .schedule import Window
 from .window_queue import WindowQueue
 
-_REMOTE_SECONDS = 5.0
+_LEAD_ROUNDS = 4
+_LEAST_LEAD_SECONDS = 1.0
+_MOST_ANNOUNCED = 32
 
 
 class _Wish(NamedTuple):
     reason: str
-    request: str | None = None  # The name to answer under, if a command asked.
+    also_ranks: tuple[int, ...] = ()
+    on_booked: Callable[[Window], object] | None = None
 
 
 class Listener:
-    """Each rank calls `tick` from one thread, every `poll_seconds`."""
+    """Each rank calls `tick` from the run's thread. `recorders` are the ranks that record."""
 
     def __init__(
         self,
-        run: Run,
+        link: RankLink,
         name: str,
         queue: WindowQueue,
-        inbox: Inbox | None,
+        recorders: Container[int],
         cooldown_seconds: float,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        # Large jobs ask less often, so that the store never sees over 1,000 requests a second.
-        self.poll_seconds = 0.25 + run.world_size / 1000
-        self._run = run
-        self._name = name
-        self._queue = queue
-        self._inbox = inbox
-        self._cooldown_seconds = cooldown_seconds
-        self._clock = clock
-        self._agreement: Agreement | None = None
-        self._deaf = False
+        self._link, self._queue, self._recorders = link, queue, recorders
+        self._cooldown_seconds, self._clock = cooldown_seconds, clock
+        # A rank posts the beginning of each announced window, and whether it has booked it.
+        self._topic = Topic(name, dict[int, bool], list[Window])
+        self._heard: dict[Window, bool] = {}
         self._wishes: deque[_Wish] = deque()
+        self._agreed: list[Window] = []
         self._proposed: Window | None = None
-        self._refusals = 0
-        self._booked_until = 0
+        self._withdraw_at = self._refusals = 0
         self._cool_from = -math.inf
-        self._next_look = -math.inf
-        self._recent = deque([(clock(), queue.step)], maxlen=8)
+        self._recent = deque([(clock(), queue.step)], maxlen=16)
+        link.post(self._topic, {}, urgent=link.is_sparing)
 
-    def on_slowdown(self, finding: str) -> None:
+    def on_trigger(self, on_booked: Callable[[Window], object]) -> None:
+        self._wishes.append(_Wish("trigger", on_booked=on_booked))
+
+    def on_slowdown(self, kind: str, ranks: tuple[int, ...] = ()) -> None:
         if self._clock() >= self._cool_from:
             self._cool_from = self._clock() + self._cooldown_seconds
-            self._wishes.append(_Wish(f"slowdown: {finding}"))
+            self._wishes.append(_Wish(f"slowdown: {kind}", ranks))
 
     def tick(self) -> None:
-        if self._deaf:
-            return
         self._recent.append((self._clock(), self._queue.step))
-        self._look_for_requests()
-        self._deaf = True  # Stays so if the store raises: torch prints a stack for each attempt.
-        if self._agreement is None:
-            store = self._run.connect(self._name)
-            self._agreement = Agreement(self._queue, store, self._run.world_size)
-        if self._proposed or self._run.rank != 0:
-            self._settle(self._agreement.advance())
-        while self._wishes and self._proposed is None:
-            self._proposed = window = self._choose(self._wishes[0].reason)
-            self._settle(window.reason == "schedule" or self._agreement.propose(window))
-        self._deaf = False
+        self._follow()
+        while self._wishes and self._has_settled_the_first_wish():
+            wish, window = self._wishes.popleft(), self._agreed[-1]
+            info(f"profiling {window} ({wish.reason})")
+            if wish.on_booked:
+                wish.on_booked(window)
 
-    def close(self) -> None:
-        if self._inbox:
-            self._inbox.close()
-
-    def _look_for_requests(self) -> None:
-        if self._inbox is None or self._clock() < self._next_look:
+    def _follow(self) -> None:
+        announced, before = self._link.announced(self._topic) or [], self._heard
+        if announced == list(before):
             return
-        if not self._run.folder.is_local:
-            self._next_look = self._clock() + _REMOTE_SECONDS
-        with shielded(f"writing to {self._run.folder.location}"):
-            self._inbox.beat()
-            self._wishes.extend(_Wish("trigger", name) for name in self._inbox.new_requests())
+        for window in before.keys() - announced:
+            self._queue.cancel(window)
+        self._heard = {w: before[w] if w in before else self._queue.book(w) for w in announced}
+        is_asked = any(self._records(self._link.rank, window) for window in announced[-1:])
+        answers = {window.begin: is_booked for window, is_booked in self._heard.items()}
+        self._link.post(self._topic, answers, urgent=is_asked)
 
-    def _choose(self, reason: str) -> Window:
-        """Far enough ahead for every rank to vote and hear the decision; further after a no."""
+    def _has_settled_the_first_wish(self) -> bool:
+        window = self._proposed or self._propose(self._wishes[0])
+        answers = {
+            booked.get(window.begin)
+            for rank, booked, _ in self._link.posts(self._topic)
+            if window.reason != "schedule" and self._records(rank, window)
+        }
+        if answers <= {True}:
+            self._agreed.append(window)
+            self._proposed, self._refusals = None, 0
+            return True
+        if False in answers or self._queue.step >= self._withdraw_at:
+            self._proposed, self._refusals = None, self._refusals + 1
+            self._announce()
+        return False
+
+    def _propose(self, wish: _Wish) -> Window:
+        """Far enough ahead for every rank to hear and answer; further after a refusal."""
         (then, old_step), (now, step) = self._recent[0], self._recent[-1]
-        rate = (step - old_step) / max(now - then, 1e-3)
-        seconds, steps = (4 * self.poll_seconds, 2) if self._run.has_store else (0.0, 1)
-        lead = (steps + int(rate * seconds)) * 2**self._refusals
-        return self._queue.schedule.fit(max(self._queue.step + lead, self._booked_until), reason)
+        lead = 1
+        if self._link.has_store:
+            seconds = max(_LEAD_ROUNDS * self._link.round_seconds, _LEAST_LEAD_SECONDS)
+            lead = 2 + int(seconds * (step - old_step) / max(now - then, 1e-3))
+        lead *= 2**self._refusals
+        earliest = max([self._queue.step + lead, *(window.stop for window in self._agreed)])
+        window = self._queue.schedule.fit(earliest, wish.reason)
+        self._proposed = replace(window, also_ranks=wish.also_ranks)
+        self._withdraw_at = window.begin - max(lead // 3, 1)
+        self._announce()
+        return self._proposed
 
-    def _settle(self, agreed: bool | None) -> None:
-        window = self._proposed
-        if agreed is None or window is None:
-            return
-        self._proposed = None
-        self._refusals = 0 if agreed else self._refusals + 1
-        if not agreed:
-            return
-        wish = self._wishes.popleft()
-        self._booked_until = window.stop
-        info(f"profiling {window} ({wish.reason})")
-        if self._inbox and wish.request:
-            folder = self._run.folder.url(f"traces/{window.name(self._run.id)}")
-            answer = Answer(list(range(window.start, window.stop)), folder)
-            with shielded(f"writing to {self._run.folder.location}"):
-                self._inbox.answer(wish.request, answer)
+    def _announce(self) -> None:
+        del self._agreed[:-_MOST_ANNOUNCED]
+        windows = filter(None, [*self._agreed, self._proposed])
+        self._link.announce(self._topic, [each for each in windows if each.reason != "schedule"])
+        self._follow()
+
+    def _records(self, rank: int, window: Window) -> bool:
+        return rank in self._recorders or rank in window.also_ranks

@@ -13,6 +13,7 @@ class Window:
     start: int
     stop: int
     reason: str = "schedule"
+    also_ranks: tuple[int, ...] = ()  # They record it besides the usual ones, such as a straggler.
 
     def __str__(self) -> str:
         return step_range(self.start, self.stop - 1)

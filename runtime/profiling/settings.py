@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from ...common.arguments import flag, one_of
+from ...common.arguments import flag, one_of, whole_number
 from ...common.log import warn
 from ...common.secrets import without_credentials
 from .schedule import Schedule
 
 EXPORT_TYPES = ("text", "db")
+_SAMPLED_BLOCKS = _BLOCK_RANKS = 8
 _LEVELS = {
     "comm": ("record_shapes",),
     "ops": ("record_shapes",),
@@ -40,6 +41,19 @@ class Settings:
     gather_seconds: float
     finish_seconds: float
     output_dir: str | None
+    ranks: frozenset[int] | Literal["all"] | None
+
+    def recorders(self, world_size: int) -> frozenset[int]:
+        """By default whole blocks of neighbours, as they share a host and its tightest groups."""
+        if isinstance(self.ranks, frozenset):
+            return frozenset(rank for rank in self.ranks if rank < world_size)
+        if self.ranks == "all" or world_size <= _SAMPLED_BLOCKS * _BLOCK_RANKS:
+            return frozenset(range(world_size))
+        last = world_size // _BLOCK_RANKS - 1
+        blocks = (round(at * last / (_SAMPLED_BLOCKS - 1)) for at in range(_SAMPLED_BLOCKS))
+        return frozenset(
+            _BLOCK_RANKS * block + at for block in blocks for at in range(_BLOCK_RANKS)
+        )
 
     def describe(self) -> dict[str, Any]:
         """What each trace stores as the settings used."""
@@ -74,6 +88,15 @@ def export_types(value: object) -> tuple[str, ...]:
     values = value if isinstance(value, list | tuple | set | frozenset) and value else [value]
     chosen = {one_of("export_type", each, EXPORT_TYPES) for each in values}
     return tuple(name for name in EXPORT_TYPES if name in chosen)
+
+
+def ranks(value: object) -> frozenset[int] | Literal["all"] | None:
+    if value is None or (isinstance(value, str) and value == "all"):
+        return None if value is None else "all"
+    given = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else None
+    if not given:
+        raise ValueError(f"ranks must be None, 'all' or a list of ranks, not {value!r}")
+    return frozenset(whole_number("each of ranks", rank) for rank in given)
 
 
 def worker_name(value: object) -> str | None:

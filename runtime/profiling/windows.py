@@ -14,6 +14,8 @@ from ..pytorch import device
 from ..pytorch.capture import Capture, NoTraceError
 from ..pytorch.groups import describe_groups
 from ..run.run import Run
+from ..steps.phases import PROFILER
+from ..steps.timeline import Section
 from .aftermath import Aftermath
 from .schedule import Window, step_range
 from .settings import Settings
@@ -45,6 +47,7 @@ class Windows:
         self._queue = queue
         self._settings = settings
         self._writer = writer
+        self._is_a_recorder = run.rank in settings.recorders(run.world_size)
         self._thread = threading.get_ident()
         self._step: int | None = None
         self._next: Window | None = None  # Begun, while the one before it still lingers.
@@ -100,15 +103,20 @@ class Windows:
         if self._capture and self._window:
             with self._or_give_up():
                 self._keep_part(self._capture, self._window)
+        elif self._window:
+            self._writer.add_nothing(self._window, None)
         elif unreached and (unreached.reason != "schedule" or not self._any_begun):
             self._explain(unreached)
-        self._run.signals.profiling = False
+        self._run.is_profiling = False
 
     def _is_running(self) -> bool:
-        return self._capture is not None and self._capture.state != "closed"
+        return self._capture.state != "closed" if self._capture else self._window is not None
 
     def _continue(self, step: int) -> None:
         capture, window = self._capture, self._window
+        if capture is None and window and step >= window.stop:  # Only other ranks recorded it.
+            self._window = None
+            self._writer.add_nothing(window, None)
         if capture is None or window is None or capture.state != "recording":
             return
         capture.end_step()
@@ -147,15 +155,17 @@ class Windows:
         if self._next and self._window is None:
             self._window, self._next = self._next, None
             self._any_begun, self._pause_seconds = True, 0.0
+            if not (self._is_a_recorder or self._run.rank in self._window.also_ranks):
+                return
             if self._writer.is_behind:
                 raise NoTraceError("earlier traces are still being written; use a longer wait")
-            with self._run.signals.busy("profiler start"):
+            with self._run.section(Section(PROFILER)):
                 self._capture = Capture(self._settings.torch_options, self._settings.max_events)
                 self._capture.warm_up()
             self.aftermath.window_began()
         capture, window = self._capture, self._window
         if capture and window and capture.state == "warming" and step >= window.start:
-            with self._run.signals.busy("profiler start"):
+            with self._run.section(Section(PROFILER)):
                 capture.start(step)
 
     def _keep_part(self, capture: Capture, window: Window) -> None:
@@ -180,7 +190,7 @@ class Windows:
     def _export(self, capture: Capture, window: Window, seconds: float = _DEVICE_SECONDS) -> None:
         with self._pause():
             capture.stop(seconds)
-            path = self._writer.scratch_path()
+            path = f"{self._run.helper.scratch_path()}.json"
             capture.export(path)
         if not os.path.exists(path):  # torch only logs that.
             place = os.path.dirname(path)
@@ -211,18 +221,18 @@ class Windows:
             capture.release()
 
     def _tell_pace_checks(self, step: int) -> None:
-        if self.is_open or self._next:
+        if self._window or self._next:
             self._calm_from = step + 1 + _DISTURBED_STEPS
-            self._run.signals.profiling = True
+            self._run.is_profiling = True
         elif self._calm_from is None or step >= self._calm_from:
             if self._calm_from is not None:
-                self._calm_from, self._run.signals.profiling = None, False
+                self._calm_from, self._run.is_profiling = None, False
             self._queue.rest()
 
     @contextmanager
     def _pause(self) -> Iterator[None]:
         began = time.perf_counter()
-        with self._run.signals.busy("profiler export"):
+        with self._run.section(Section(PROFILER)):
             yield
         self._pause_seconds += time.perf_counter() - began
 

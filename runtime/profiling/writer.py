@@ -12,15 +12,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...common.guard import shielded
-from ...common.log import info, warn
-from ...common.ticker import Ticker
+from ...common.log import info
+from ...common.worker import Worker
+from ...formats.events import WindowEvent
 from ...formats.version import FORMAT, VERSION
-from ..run.helper import Helper
+from ..run.output import Output
 from ..run.run import Run
-from .exchange import Delivery, SummaryTransport
 from .pairing import GlooCalls
 from .schedule import Window, step_range
 from .settings import Settings
@@ -45,81 +45,49 @@ class Export:
     time: float = field(default_factory=time.time)
 
 
-class _Waiting(NamedTuple):
-    work: Callable[[], None]
-    size: int = 0
-
-
 class TraceWriter:
+    """`deliver` takes each window's summary, or the reason that there is none, and what removes
+    its trace. It is None where nothing is analysed."""
+
     def __init__(
         self,
         run: Run,
+        output: Output,
         settings: Settings,
         on_trace_ready: Callable[[str], object] | None,
-        courier: SummaryTransport | None,
+        deliver: Callable[[Window, bytes | str | None, Callable[[], None] | None], None] | None,
     ) -> None:
         import torch
 
-        self._run = run
-        self._settings = settings
-        self._on_trace_ready = on_trace_ready
-        self._courier = courier
+        self.worker = Worker("traces")
+        self._run, self._output, self._settings = run, output, settings
+        self._on_trace_ready, self._deliver = on_trace_ready, deliver
         self._worker_name = settings.worker_name or f"{run.host}_{os.getpid()}"
         self._torch_version = str(torch.__version__)
-        self._waiting: deque[_Waiting] = deque()
+        self._waiting_bytes: deque[int] = deque()
         self._kept: deque[str] = deque()
-        self._side = Helper.share()
-        self._ticker = Ticker("traces", 1.0, self._work, finish=self._finish)
-        self._ticker.start()
-        if courier:
-            self._waiting.append(_Waiting(courier.open))
-            self._ticker.wake()
 
     @property
     def is_behind(self) -> bool:
-        sizes = [each.size for each in self._waiting.copy()]
-        return sum(map(bool, sizes)) >= _MOST_WAITING or sum(sizes) >= _MOST_WAITING_BYTES
-
-    def scratch_path(self) -> str:
-        """A place on the local disk, which keeps the pause short wherever the run folder is."""
-        return f"{self._side.scratch_path()}.json"
+        sizes = self._waiting_bytes.copy()
+        return len(sizes) >= _MOST_WAITING or sum(sizes) >= _MOST_WAITING_BYTES
 
     def add(self, export: Export) -> None:
-        self._waiting.append(_Waiting(partial(self._write, export), os.path.getsize(export.path)))
-        self._ticker.wake()
+        self._waiting_bytes.append(os.path.getsize(export.path))
+        self.worker.submit(partial(self._write, export))
 
-    def add_nothing(self, window: Window, reason: str) -> None:
-        """Tell rank 0 not to wait for this rank."""
-        if self._courier and len(self._waiting) < 10 * _MOST_WAITING:
-            delivery = Delivery(window, self._run.rank, None, reason)
-            self._waiting.append(_Waiting(partial(self._courier.deliver, delivery, None)))
-            self._ticker.wake()
-
-    def close(self, deadline: float) -> None:
-        if not self._ticker.stop(max(deadline - time.monotonic(), 0.0)):
-            warn(f"rank {self._run.rank} leaves its last trace unfinished: finish_seconds is over")
-            self._waiting.clear()
-        self._side.release()
-
-    def _work(self) -> None:
-        while self._waiting:
-            with shielded("sending a trace's summary to rank 0"):
-                self._waiting.popleft().work()
-        self._side.rest()
-        if self._courier:
-            self._courier.collect_receipts(wait=False)
-
-    def _finish(self) -> None:
-        self._work()
-        if self._courier:
-            self._courier.collect_receipts(wait=True)
+    def add_nothing(self, window: Window, reason: str | None) -> None:
+        """Tell rank 0 not to wait for this rank. `reason` is None where it was not to record."""
+        if self._deliver:
+            self.worker.submit(partial(self._deliver, window, reason, None))
 
     def _write(self, export: Export) -> None:
-        folder, packed = self._run.folder, export.path + ".gz"
+        self._waiting_bytes.popleft()
+        helper, folder, packed = self._run.helper, self._output.folder, export.path + ".gz"
         name = f"traces/{export.window.name(self._run.id)}/{self._file_name(export)}"
         summary = None
         with shielded("finishing a trace"):
-            self._side.call(
+            helper.call(
                 finish_trace,
                 export.path,
                 packed,
@@ -131,25 +99,24 @@ class TraceWriter:
             # Each part has its own guard: a full run folder must not cost the verdict.
             with shielded(f"writing to {folder.location}"):
                 self._store(export, packed, name)
-            if self._courier:
-                summary = self._side.call(summary_bytes, packed, folder.url(name))
+            if self._deliver:
+                summary = helper.call(summary_bytes, packed, folder.url(name))
         for path in (export.path, packed):
             with suppress(OSError):
                 os.unlink(path)
-        if self._courier:
-            problem = None if summary else "it could not finish its trace"
+        if self._deliver:
             drop = None if self._settings.keep_traces else partial(self._remove, name)
-            self._courier.deliver(Delivery(export.window, self._run.rank, summary, problem), drop)
+            self._deliver(export.window, summary or "it could not finish its trace", drop)
 
     def _store(self, export: Export, packed: str, name: str) -> None:
-        folder, keep_last = self._run.folder, self._settings.keep_last
+        folder, keep_last = self._output.folder, self._settings.keep_last
         try:
             folder.put_file(name, packed)
         except FileNotFoundError:  # A rank that is windows ahead removed the empty folder.
             folder.put_file(name, packed)
         place, pause = posixpath.dirname(name), round(export.pause_seconds, 6)
-        self._run.events.write("window", steps=export.steps, folder=place, pause_seconds=pause)
-        if self._run.rank == 0 and self._courier is None:
+        self._output.record(WindowEvent(steps=export.steps, folder=place, pause_seconds=pause))
+        if self._run.rank == 0 and self._deliver is None:
             info(f"trace of {step_range(export.steps[0], export.steps[-1])}: {folder.url(place)}")
         if self._on_trace_ready:
             with shielded("on_trace_ready"):
@@ -160,7 +127,7 @@ class TraceWriter:
                 self._remove(self._kept.popleft())
 
     def _remove(self, name: str) -> None:
-        folder = self._run.folder
+        folder = self._output.folder
         folder.remove(name)
         folder.remove_if_empty(posixpath.dirname(name))
 

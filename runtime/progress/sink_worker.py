@@ -6,15 +6,12 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
-from ...common.guard import shielded
 from ...common.log import warn
 from ...formats.progress import Progress
-from ...formats.run_folder import RunFolder
 
 Sink = Callable[[Progress], object]
 
 FINAL_WAIT_SECONDS = 4.5  # Leaves room within the 5 s that are promised.
-_FILE = "progress.json"
 _FINAL_ATTEMPTS = 3
 _FINAL_RETRY_SECONDS = 0.2
 _FIRST_RETRY_SECONDS = 1.0
@@ -34,21 +31,6 @@ class PercentSink:
         if progress.percent is not None and progress.percent != self._last:
             self._callback(progress.percent)
             self._last = progress.percent
-
-
-class ProgressFile:
-    """Keeps progress.json, whose age tells a reader whether the job is alive."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
-        self.name = f"writing {folder.url(_FILE)}"
-        self.min_seconds = 1.0 if folder.is_local else 15.0
-
-    def __call__(self, progress: Progress) -> None:
-        beat = {"time": round(time.time(), 3), "interval_seconds": self.min_seconds}
-        with shielded(f"writing to {self._folder.location}"):
-            self._folder.claim(_FILE)
-            self._folder.write_json(_FILE, progress.to_dict() | beat)
 
 
 class SinkWorker:
@@ -130,7 +112,7 @@ class SinkWorker:
 
 def _name_of(sink: Sink) -> str:
     # Never the repr, which may hold a token.
-    if isinstance(sink, PercentSink | ProgressFile):
+    if isinstance(sink, PercentSink):
         return sink.name
     return f"sink {getattr(sink, '__qualname__', type(sink).__name__)}"
 

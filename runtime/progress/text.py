@@ -6,8 +6,8 @@ import math
 from collections.abc import Collection
 
 from ...common.formatting import duration
+from ...formats.events import Communication
 from ...formats.progress import Progress
-from ..pytorch.communication import Communication
 
 _LEAST_SHARE_SHOWN = 0.005
 _MOST_PHASES_SHOWN = 7

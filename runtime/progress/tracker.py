@@ -8,9 +8,10 @@ from collections import deque
 from typing import NamedTuple
 
 from ...common.forks import fork_safe
+from ...formats.events import Event
 from ...formats.progress import Alert, Progress, State
 from ..steps import phases
-from ..steps.phase_totals import Event, PhaseTotals
+from ..steps.phase_totals import PhaseTotals
 from ..steps.recorder import Recorder, Span, Step
 from .eta import EtaModel, Round
 from .plan import LoopPosition, Plan
@@ -115,10 +116,8 @@ class Tracker:
                 self._eta.sanity_batch_seconds = timing.batch_seconds
                 return
             self._eta.validation_seconds, self._round_ended = timing.typical_seconds(now), now
-            seconds = now - timing.started
-            self.phase_totals.add_event(
-                "validation", now, train_step=self.train_step, seconds=seconds
-            )
+            span = Span(phases.VALIDATION, self.train_step, timing.started, now - timing.started)
+            self.phase_totals.add_pause("validation", span)
 
     def take_news(self, final: bool = False) -> tuple[list[Step], list[Event]]:
         """The steps and events since the last call."""
@@ -235,9 +234,7 @@ class Tracker:
         elif span.phase == phases.CHECKPOINT:
             self.plans.checkpoints += 1
             self._eta.add_checkpoint(span.step, span.seconds, self.plans.start.step)
-            self.phase_totals.add_event(
-                "checkpoint", ended, train_step=span.step, seconds=span.seconds
-            )
+            self.phase_totals.add_pause("checkpoint", span)
         elif span.phase == phases.VALIDATION_END and self._round_ended is not None:
             after_our_hook = max(ended - self._round_ended, 0.0)
             self._eta.validation_seconds = (self._eta.validation_seconds or 0.0) + after_our_hook

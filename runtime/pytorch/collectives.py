@@ -8,14 +8,13 @@ import re
 import sys
 import threading
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 from ...formats.stall_report import Collective
+from ..ranks.backend import UNNAMED, Collectives
 from .flight_recorder import GLOO, NCCL, Entry, Pending, pending_collectives, recorded_entries
-
-UNNAMED = "collective"
 
 _C10D_FILE = os.path.join("torch", "distributed", "distributed_c10d.py")
 _TORCH_FOLDER = f"{os.sep}torch{os.sep}"
@@ -25,25 +24,8 @@ _COMMUNICATING_CODE = re.compile(
 _POINT_TO_POINT = ("send", "recv")
 
 
-@dataclass(frozen=True)
-class Collectives:
-    """`certain` is false without a flight recorder: the rank may then be waiting unseen."""
-
-    last: Collective | None = None
-    certain: bool = True
-    timeout: float | None = None  # of the group that it waits in, in seconds
-    blocks_host: bool = True  # False where only the device waits, and the host may be at work
-
-    @property
-    def waiting(self) -> bool:
-        return self.last is not None and not self.last.finished
-
-
-def glance(frames: list[FrameType]) -> Collectives:
+def glance(dist: Any, frames: list[FrameType]) -> Collectives:
     """From the training thread's frames, innermost first, and counters. It makes no full dump."""
-    dist = sys.modules.get("torch.distributed")
-    if dist is None or not (dist.is_available() and dist.is_initialized()):
-        return Collectives()
     call, counted = _blocking_call(frames), pending_collectives()
     blocks_host = call is not None or _is_at_a_wait(frames)
     # Where a wait blocks the host, the counters alone can be wrong, so the stack must agree.

@@ -1,8 +1,9 @@
 """The five moments that DDP's reducer records in a step, and what follows from them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
+
+from ...formats.events import Communication
 
 _MOMENTS = (
     "forward_compute_time_start",
@@ -11,23 +12,6 @@ _MOMENTS = (
     "backward_comm_time_start",
     "backward_comm_time_end",
 )
-
-
-@dataclass(frozen=True)
-class Communication:
-    """Seconds; the moments count from the first that was recorded. Unrecorded ones are None.
-
-    Communication includes waiting for slower ranks, so a straggler has the least of it.
-    """
-
-    forward_start: float | None
-    backward_compute_start: float | None
-    backward_compute_end: float | None
-    backward_comm_start: float | None
-    backward_comm_end: float | None
-    comm_seconds: float | None
-    overlap_seconds: float | None
-    exposed_seconds: float | None
 
 
 def from_reducer(record: Mapping[str, Any], on_host: bool) -> Communication | None:

@@ -1,7 +1,7 @@
-"""A rank's end of its helper process, which watches the GIL and starts the worker process.
+"""A rank's end of its helper process, which watches the GIL and starts the side process.
 
-The helper is no child of the job, so `os.wait()` there behaves as without us. Neither process
-imports from the working folder, and the helper removes our temporary folder if the job is killed.
+The helper is no child of the job, so `os.wait()` there behaves as without us. It removes our
+temporary folder if the job is killed.
 """
 
 from __future__ import annotations
@@ -9,30 +9,27 @@ from __future__ import annotations
 import ctypes
 import json
 import os
-import pickle
 import shutil
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, Any, ParamSpec, TypeVar
+from functools import partial
+from typing import TypeVar
 
 from ...common.forks import at_fork, fork_safe
-from . import helper_process
+from ...common.side_process import SideProcess, SideProcessError, python_command
+from .helper_process import in_folder, watch
 
-_Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 _PR_GET_CHILD_SUBREAPER = 37
-
-
-class WorkerError(Exception):
-    """The call raised, or the worker process died."""
+_IDLE_SECONDS = 1.0
 
 
 class Helper:
@@ -51,15 +48,15 @@ class Helper:
     def __init__(self) -> None:
         self._users = 0
         self._calling = fork_safe(threading.Lock())
-        self._worker: tuple[int, IO[bytes], IO[bytes]] | None = None
-        self._own_child: subprocess.Popen[bytes] | None = None
+        self._called_at = 0.0
+        self._side = SideProcess(partial(self.tell, "side"))
         self._scratch: str | None = None
         self._socket: socket.socket | None = None
         if os.name == "posix" and not getattr(sys, "frozen", False) and not _adopts_orphans():
             self._socket, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
             self._socket.setblocking(False)
-            command = _command("watch", str(theirs.fileno()), str(os.getpid()))
-            with theirs:
+            command = python_command(watch, theirs.fileno(), os.getpid())
+            with theirs, suppress(OSError):
                 # The shell ends at once. In a session of its own, the helper hears no Ctrl-C.
                 subprocess.run(
                     ["/bin/sh", "-c", '"$@" &', "sh", *command],
@@ -85,40 +82,27 @@ class Helper:
         return None
 
     def scratch_path(self) -> str:
-        """A free name on the local disk."""
+        """A free name on the local disk, which keeps a pause short wherever the run folder is."""
         if self._scratch is None or not os.path.isdir(self._scratch):  # /tmp gets cleaned.
             self._scratch = tempfile.mkdtemp(prefix="stepwatch-")
             self.tell("scratch", folder=self._scratch)
         return os.path.join(self._scratch, uuid.uuid4().hex)
 
-    def call(
-        self,
-        function: Callable[_Parameters, _Result],
-        *args: _Parameters.args,
-        **kwargs: _Parameters.kwargs,
-    ) -> _Result:
-        """Run work that would hold the GIL, or take the job's memory, in the worker process."""
-        result: _Result
+    def call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
+        """Run work that would hold the GIL, or take the job's memory, in the side process."""
         with self._calling:
             if not self._users:
-                raise WorkerError("the run is over")
+                raise SideProcessError("the run is over")
             scratch = os.path.dirname(self.scratch_path())
             try:
-                _, requests, replies = self._worker or self._start_worker()
-                pickle.dump((scratch, function, args, kwargs), requests)
-                requests.flush()
-                problem, result = pickle.load(replies)
-            except (EOFError, OSError, ValueError, pickle.UnpicklingError):
-                self._end_worker()
-                raise WorkerError("its process ended") from None
-        if problem:
-            raise WorkerError(problem)
-        return result
+                return self._side.call(in_folder, scratch, function, *arguments)
+            finally:
+                self._called_at = time.monotonic()
 
     def rest(self) -> None:
-        """End the worker process, unless a call is under way. The next call starts another."""
-        if self._calling.acquire(blocking=False):
-            self._end_worker()
+        """End the side process if it is idle. The next call starts another."""
+        if time.monotonic() - self._called_at > _IDLE_SECONDS and self._calling.acquire(False):
+            self._side.end()
             self._calling.release()
 
     def release(self) -> None:
@@ -127,52 +111,12 @@ class Helper:
             if self._users or Helper._shared is not self:
                 return
             Helper._shared = None
-        self._end_worker()
+        self._side.end()
         self.tell("end")
         if self._socket:
             self._socket.close()
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
-
-    def _start_worker(self) -> tuple[int, IO[bytes], IO[bytes]]:
-        (their_input, requests), (replies, their_output) = os.pipe(), os.pipe()
-        try:
-            if not self.tell("worker", their_input, their_output):
-                self._own_child = helper_process.start_worker(
-                    _command("serve"), their_input, their_output
-                )
-        finally:
-            os.close(their_input)
-            os.close(their_output)
-        reader = os.fdopen(replies, "rb")
-        writer = os.fdopen(requests, "wb")
-        self._worker = pickle.load(reader), writer, reader
-        return self._worker
-
-    def _end_worker(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker:
-            with suppress(OSError):
-                os.kill(worker[0], getattr(signal, "SIGKILL", signal.SIGTERM))
-            for pipe in worker[1:]:
-                with suppress(OSError):
-                    pipe.close()
-        if self._own_child:
-            self._own_child.wait()
-
-
-def _command(*arguments: str) -> list[str]:
-    """Python with the job's libraries, but with neither its working folder nor its script's."""
-    script = getattr(sys.modules.get("__main__"), "__file__", None) or "."
-    own: set[Any] = {os.getcwd(), os.path.dirname(os.path.abspath(script)), *sys.path[:1]}
-    paths = [os.path.abspath(path) for path in sys.path if path not in own]
-    paths = [path for path in paths if path not in own]
-    home = os.path.dirname(sys.modules[__name__.partition(".")[0]].__path__[0])
-    start = (
-        "import json, sys; sys.path[:] = dict.fromkeys(sys.path + json.loads(sys.argv[1])); "
-        f"from {helper_process.__name__} import main; main()"
-    )
-    return [sys.executable, "-I", "-S", "-c", start, json.dumps([*paths, home]), *arguments]
 
 
 def _adopts_orphans() -> bool:

@@ -1,81 +1,59 @@
-"""What the helper process and the worker process run. Both end when their rank does."""
+"""What the helper process runs. It ends when its rank does, and cleans up after it."""
 
 from __future__ import annotations
 
 import json
 import os
-import pickle
 import select
 import shutil
 import signal
 import socket
-import subprocess
-import sys
+import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from typing import TypeVar
 
+from ...common.side_process import start_serving
 from ..stalls.sentinel import Sentinel
 
+_Result = TypeVar("_Result")
 _TICK_SECONDS = 0.2
-# A scheduler sends these to every process of a job. The helper must outlive its rank to clean up.
-_MEANT_FOR_THE_JOB = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
-def main() -> None:
-    for name in filter(lambda name: hasattr(signal, name), _MEANT_FOR_THE_JOB):
-        signal.signal(getattr(signal, name), signal.SIG_IGN)
-    role, *numbers = sys.argv[2:]
-    if role == "serve":
-        _serve()
-    else:
-        # The worker ends first, since it writes into the folders.
-        with ExitStack() as folders, ExitStack() as worker, suppress(ConnectionError):
-            _watch(socket.socket(fileno=int(numbers[0])), int(numbers[1]), folders, worker)
-    os._exit(0)
-
-
-def start_worker(command: list[str], requests: int, replies: int) -> subprocess.Popen[bytes]:
-    one_thread = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    return subprocess.Popen(command, stdin=requests, stdout=replies, env=one_thread)
-
-
-def _watch(rank: socket.socket, pid: int, folders: ExitStack, worker: ExitStack) -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The system then reaps the workers.
+def watch(descriptor: int, pid: int) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The system then reaps the side processes.
+    rank = socket.socket(fileno=descriptor)
     sentinel = Sentinel(rank.send)
-    while True:
-        if not select.select([rank], [], [], _TICK_SECONDS)[0]:
-            from ...common.processes import is_running  # A short run never pays for this import.
-
-            if not is_running(pid):
-                return
-            sentinel.tick()
-            continue
-        message, descriptors, _, _ = socket.recv_fds(rank, 1 << 16, 2)
-        kind, fields = json.loads(message)
-        if kind == "end":
-            return
-        if kind == "beat":
-            sentinel.hear(fields or None)
-        elif kind == "scratch":
-            folders.callback(shutil.rmtree, fields["folder"], ignore_errors=True)
-        elif kind == "worker":
-            worker.close()
-            worker.callback(start_worker([*sys.orig_argv[:-3], "serve"], *descriptors).kill)
-        for descriptor in descriptors:
-            os.close(descriptor)
+    # The side process ends first, since it writes into the folders.
+    with ExitStack() as folders, ExitStack() as side, suppress(ConnectionError):
+        while _rank_has_spoken(rank, pid, sentinel):
+            message, descriptors, _, _ = socket.recv_fds(rank, 1 << 16, 2)
+            kind, fields = json.loads(message)
+            if kind == "end":
+                break
+            if kind == "beat":
+                sentinel.hear(**fields)
+            elif kind == "scratch":
+                folders.callback(shutil.rmtree, fields["folder"], ignore_errors=True)
+            elif kind == "side":
+                side.close()
+                side.callback(start_serving(*descriptors).kill)
+            for each in descriptors:
+                os.close(each)
 
 
-def _serve() -> None:
-    import tempfile
+def in_folder(scratch: str, function: Callable[..., _Result], *arguments: object) -> _Result:
+    """In the side process: have its temporary files go where the helper removes them."""
+    tempfile.tempdir = scratch
+    return function(*arguments)
 
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    reply: object = os.getpid()
-    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-        while True:
-            pickle.dump(reply, replies)
-            replies.flush()
-            tempfile.tempdir, function, args, kwargs = pickle.load(sys.stdin.buffer)
-            try:
-                reply = None, function(*args, **kwargs)
-            except Exception as error:  # noqa: BLE001  (raised again in the caller)
-                reply = f"{type(error).__name__}: {error}", None
+
+def _rank_has_spoken(rank: socket.socket, pid: int, sentinel: Sentinel) -> bool:
+    """Wait for its next message. False once it is gone."""
+    while not select.select([rank], [], [], _TICK_SECONDS)[0]:
+        from ...common.processes import state_of  # A short run never pays for this import.
+
+        if state_of(pid) == "dead":
+            return False
+        sentinel.tick()
+    return True

@@ -1,137 +1,193 @@
-"""What the callbacks and ranks of one run share: its id, folder, event log and store."""
+"""One run of one loop: its identity, its threads, its helper process and its end."""
 
-import itertools
+from __future__ import annotations
+
+import atexit
+import math
 import os
 import posixpath
-import secrets
 import socket
 import threading
-import time
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
-from ...common.forks import fork_safe
+from ...common.forks import at_fork, fork_safe
+from ...common.formatting import printable
 from ...common.guard import shielded
-from ...common.log import forget_warnings
-from ...formats.run_folder import RunFolder
-from ..ranks.store import Store, default_store, own_connection, rank_and_world_size
-from .event_log import EventLog
-from .signals import Signals
+from ...common.log import forget_warnings, warn
+from ...common.ticker import Ticker
+from ...common.worker import Worker
+from ..pytorch.backend import backend_for
+from ..ranks import membership
+from ..ranks.link import RankLink
+from ..steps.phases import NESTED_RUN
+from ..steps.timeline import Section
+from .finding import Finding
+from .helper import Helper
+from .loop import Loop
+from .output import Output
 
-_distributed_runs = itertools.count()
-_joining = fork_safe(threading.Lock())
-
-
-@dataclass(eq=False)
-class _Shared:
-    """One run on one thread. Callbacks join it until the first of them leaves."""
-
-    id: str
-    place: tuple[int, int, int]
-    has_store: bool
-    thread: int = field(default_factory=threading.get_ident)
-    signals: Signals = field(default_factory=Signals)
-    owners: set[int] = field(default_factory=set)
-    members: list["Run"] = field(default_factory=list)
+_AGREEMENT_SECONDS = 5.0
+_LONGEST_TICK_SECONDS = 0.5
 
 
-_joinable: dict[int, _Shared] = {}  # By thread: a tuner may run several fits at once.
-_open: list[_Shared] = []
+class Member:
+    """A callback's part in a run. The run's thread calls `tick`, at least this often."""
 
+    tick_seconds = _LONGEST_TICK_SECONDS
 
-def signals_of_this_thread() -> list[Signals]:
-    here = os.getpid(), threading.get_ident()
-    return [each.signals for each in list(_open) if (each.place[0], each.thread) == here]
+    def tick(self) -> None:
+        pass
+
+    def on_finding(self, finding: Finding) -> None:
+        pass
+
+    def on_section(self, section: Section, begins: bool) -> None:
+        """Called on the training thread."""
+
+    def abandon(self, is_exiting: bool) -> None:
+        """The loop is over, and no hook has said so. It is called until the member has left."""
 
 
 class Run:
-    """One callback's handle on the run."""
+    """Get it from `run_of` on the training thread, and `join` it. The last to `leave` ends it."""
 
-    def __init__(self, shared: _Shared, location: str) -> None:
-        self._shared = shared
-        self.id = shared.id
-        _, self.rank, self.world_size = shared.place
+    def __init__(self, loop: Loop, outer: Run | None) -> None:
+        self.backend = backend_for(loop.rank, loop.world_size)
+        self.rank, self.world_size = self.backend.rank, self.backend.world_size
         self.host = socket.gethostname()
-        self.signals = shared.signals
-        self.folder: RunFolder = RunFolder(location, shared.id)
-        self.events: EventLog
-        sibling = self._sibling()
-        if sibling:
-            self.folder, self.events = sibling.folder, sibling.events
-        else:
-            self.events = EventLog(self.folder, f"events/{self.id}/rank-{self.rank}.jsonl")
+        self.members: list[Member] = []
+        self.is_profiling = False
+        """Set from a window's warm-up to its end. Such steps say nothing about the job's pace."""
+        self._loop: Loop | None = loop
+        self._root = os.fspath(loop.root or os.getcwd())
+        self._thread, self._pid = threading.get_ident(), os.getpid()
+        self._depth: int = outer._depth + 1 if outer else 0
+        self._is_joinable = True
+        self._outputs: dict[str, Output] = {}
+        self._ticker = Ticker("run", 0.0, self.tick)
+        self._undo = ExitStack()
+        self.id, slot = self._agree_on_id(f"open/{loop.stage}-{self._depth}")
+        self.link = RankLink(self.backend, self.id, slot)
+        self.helper = Helper.share()
+        self._undo.callback(self.helper.release)
+        self._undo.callback(self.link.close)
+        if outer:
+            self._undo.enter_context(outer.section(Section(NESTED_RUN, math.inf)))
 
-    @property
-    def has_store(self) -> bool:
-        return self._shared.has_store
+    def output(self, output_dir: str | None) -> Output:
+        default = posixpath.join(self._root, "stepwatch", self.id)
+        output = Output(default if output_dir is None else output_dir, self.id, self.rank)
+        return self._outputs.setdefault(output.folder.location, output)
 
-    def connect(self, name: str) -> Store | None:
-        """A new connection with keys under `name`, or None. It can block: use a thread."""
-        # The job's store is never kept, or a new process group could not take its port.
-        store = default_store() if self.has_store else None
-        if store is None:
-            return None
-        return Store(own_connection(store), f"stepwatch/{self.id}/{name}/")
+    def join(self, member: Member) -> None:
+        """Call once the member is ready for `tick`."""
+        self.members.append(member)
+        if len(self.members) == 1:
+            _open_runs.append(self)
+            self.link.start()
+            self._ticker.start()
 
-    def close(self) -> bool:
-        """Leave the run. True for the last callback that writes to this folder."""
-        with _joining:
-            if self not in self._shared.members:
-                return False
-            self._shared.members.remove(self)
-            for thread in [key for key, each in _joinable.items() if each is self._shared]:
-                del _joinable[thread]
-            if not self._shared.members:
-                _open.remove(self._shared)
-            if self._sibling():
-                return False
-        self.events.close()
-        return True
+    def leave(self, member: Member, conclude: Callable[[Output], object]) -> None:
+        """From any thread. After the last member, `conclude` is called with each output."""
+        with _leaving:
+            if member not in self.members:
+                return
+            self._is_joinable = False
+            self.members.remove(member)
+            if self.members:
+                return
+            _open_runs[:] = [run for run in _open_runs if run is not self]
+        self._ticker.stop(1.0)
+        self._loop = None  # It may hold the framework's frames, and so the model.
+        with self._undo:
+            for output in self._outputs.values():
+                output.flush()
+                with shielded("closing the run"):
+                    conclude(output)
 
-    def _sibling(self) -> "Run | None":
-        same = (run for run in self._shared.members if run.folder.location == self.folder.location)
-        return next(same, None)
+    def wake(self) -> None:
+        self._ticker.wake()
 
+    def tick(self) -> None:
+        is_abandoned = self._is_abandoned()
+        for member in list(self.members):
+            with shielded("watching the run"):
+                member.abandon(is_exiting=False) if is_abandoned else member.tick()
+        self._ticker.seconds = min([1.0, *(member.tick_seconds for member in self.members)])
 
-def open_run(
-    owner: object,
-    *,
-    root: str | os.PathLike[str] | None = None,
-    output_dir: str | os.PathLike[str] | None = None,
-    rank: int | None = None,
-    world_size: int | None = None,
-) -> Run:
-    """Join the run that is starting on this thread, or begin one. No rank waits for another.
+    def report(self, finding: Finding, output: Output, aloud: bool = True) -> None:
+        """Log a finding, store it, and tell every member, so that it reaches the sinks."""
+        if aloud:
+            warn("\n".join(filter(None, (printable(finding.message), finding.details))))
+        output.record(finding.to_event())
+        for member in list(self.members):
+            member.on_finding(finding)
 
-    `root` is the framework's own folder. Rank and size default to torch.distributed's.
-    """
-    if rank is None or world_size is None:
-        rank, world_size = rank_and_world_size()
-    place = (os.getpid(), rank, world_size)
-    with _joining:
-        shared = _joinable.get(threading.get_ident())
-        if shared is None or shared.place != place or id(owner) in shared.owners:
-            shared = _joinable[threading.get_ident()] = _begin(place)
-            _open.append(shared)
-        default = posixpath.join(os.fspath(root or os.getcwd()), "stepwatch", shared.id)
-        run = Run(shared, default if output_dir is None else os.fspath(output_dir))
-        shared.owners.add(id(owner))
-        shared.members.append(run)
-    return run
+    @contextmanager
+    def section(self, section: Section) -> Iterator[None]:
+        members = list(self.members)
+        self._tell_of_section(members, section, True)
+        try:
+            yield
+        finally:
+            self._tell_of_section(members[::-1], section, False)
 
+    def _tell_of_section(self, members: list[Member], section: Section, begins: bool) -> None:
+        for member in members if os.getpid() == self._pid else ():
+            with shielded("marking a section"):
+                member.on_section(section, begins)
 
-def _begin(place: tuple[int, int, int]) -> _Shared:
-    forget_warnings()
-    now = time.time()
-    # Ids sort by their start, also within a second.
-    fraction = f"{int(now % 1 * 1000):03}{secrets.token_hex(2)}"
-    run_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{fraction}"
-    store = None
-    if place[2] > 1:
+    def _is_abandoned(self) -> bool:
+        still_running = self._loop and self._loop.still_running
+        return bool(still_running and not still_running())
+
+    def _agree_on_id(self, slot: str) -> tuple[str, str | None]:
+        """The id and its slot in the store, or an id of this rank's own and None."""
+
+        def agree() -> str | None:
+            slots, runs = self.backend.shared_store(True), self.backend.shared_store()
+            if slots is None or runs is None:
+                return None
+            run_id, dead = membership.agree_on_run(slots, runs, slot, self.rank)
+            if dead:
+                membership.remove_keys(runs.under(dead))
+            return run_id
+
         with shielded("reaching the other ranks"):
-            found = default_store()
-            if found is not None:
-                attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-                key = f"{attempt}-{next(_distributed_runs)}"
-                run_id = Store(found, "stepwatch/id/").set_if_absent(key, run_id.encode()).decode()
-                store = found
-    return _Shared(run_id, place, store is not None)
+            if self.world_size > 1 and (agreed := Worker("link").call(agree, _AGREEMENT_SECONDS)):
+                return agreed, slot
+        return membership.new_run_id(), None
+
+
+_open_runs: list[Run] = []
+_leaving = fork_safe(threading.Lock())
+
+
+def run_of(loop: Loop) -> Run:
+    """The run that another callback of this loop has just begun, or a new one."""
+    close_abandoned_runs()
+    run = run_of_this_thread()
+    if run and run._is_joinable and run._loop and run._loop.owner is loop.owner:
+        return run
+    if run is None:
+        forget_warnings()
+    return Run(loop, outer=run if run and run._is_joinable else None)
+
+
+def run_of_this_thread() -> Run | None:
+    """The innermost one. A tuner may run several fits at once, each on its own thread."""
+    thread = threading.get_ident()
+    return next((run for run in reversed(_open_runs) if run._thread == thread), None)
+
+
+def close_abandoned_runs(is_exiting: bool = False) -> None:
+    """A new run must not count as nested in one whose `fit` has raised without a hook."""
+    for run in _open_runs[::-1]:
+        for member in list(run.members) if is_exiting or run._is_abandoned() else ():
+            with shielded("ending the run"):
+                member.abandon(is_exiting)
+
+
+atexit.register(close_abandoned_runs, is_exiting=True)
+at_fork(after_in_child=_open_runs.clear)

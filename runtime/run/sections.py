@@ -1,14 +1,14 @@
 """`stepwatch.section`: a phase that the user names."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from ...common.arguments import number
 from ...common.formatting import printable
 from ...common.secrets import without_credentials
 from ..steps.phases import PROFILER, WAITING, is_regular
 from ..steps.timeline import Section
-from .run import signals_of_this_thread
+from .run import run_of_this_thread
 
 _LONGEST_NAME = 100
 
@@ -31,9 +31,6 @@ def section(name: str, seconds: float | None = None) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def open_section(section: Section) -> Iterator[None]:
-    with ExitStack() as stack:
-        for signals in signals_of_this_thread():
-            stack.enter_context(signals.section(section))
-        yield
+def open_section(section: Section) -> AbstractContextManager[None]:
+    run = run_of_this_thread()
+    return run.section(section) if run else nullcontext()

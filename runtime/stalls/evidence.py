@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,14 +14,13 @@ from ...formats.run_folder import RunFolder
 from ...formats.stall_report import TRAINING_THREAD, Frame, RankState, Stack, StallReport
 from .snapshot import Snapshot
 from .stacks import Frames, framework_of, with_source
-from .verdict import judge
-from .wording import advice, culprit_line, whereabouts
+from .verdict import StallVerdict
+from .wording import CULPRIT, advice, culprit_clauses, whereabouts
 
 _MOST_LOGGED_STACKS = 3
 
 
-def build_report(run_id: str, snapshots: Sequence[Snapshot]) -> StallReport:
-    verdict = judge(snapshots)
+def build_report(run_id: str, verdict: StallVerdict, snapshots: Sequence[Snapshot]) -> StallReport:
     culprits = tuple(culprit.rank for culprit in verdict.culprits)
     steps = Counter(rank.train_step for rank in verdict.culprits or verdict.ranks)
     del steps[None]
@@ -29,7 +29,7 @@ def build_report(run_id: str, snapshots: Sequence[Snapshot]) -> StallReport:
         time=time.time(),
         cause=verdict.cause,
         culprits=culprits,
-        message=culprit_line(verdict),
+        message=CULPRIT + culprit_clauses(verdict),
         advice=advice(verdict),
         train_step=steps.most_common(1)[0][0] if steps else None,
         ranks=verdict.ranks,
@@ -39,20 +39,20 @@ def build_report(run_id: str, snapshots: Sequence[Snapshot]) -> StallReport:
 
 def add_source(report: StallReport) -> StallReport:
     """Fill in each frame's line of code. This reads files, which can block."""
+    fill = functools.cache(with_source)
     return replace(
         report,
         ranks=tuple(
-            replace(rank, line=with_source(rank.line)) if rank.line else rank
-            for rank in report.ranks
+            replace(rank, line=fill(rank.line)) if rank.line else rank for rank in report.ranks
         ),
         stacks=tuple(
-            replace(stack, frames=tuple(map(with_source, stack.frames))) for stack in report.stacks
+            replace(stack, frames=tuple(map(fill, stack.frames))) for stack in report.stacks
         ),
     )
 
 
 def log_text(report: StallReport) -> str:
-    """The verdict and the culprits' stacks; where there is no culprit, the most common stack."""
+    """What follows the verdict: the culprits' stacks, or else the most common one."""
     telling = [
         stack
         for stack in report.stacks
@@ -61,12 +61,12 @@ def log_text(report: StallReport) -> str:
     ]
     shown = telling[: _MOST_LOGGED_STACKS if report.culprits else 1]
     stacks = [_stack_text(stack, fold=True) for stack in shown]
-    return "\n".join([printable(report.message), *stacks, f"  Next: {report.advice}"])
+    return "\n".join([*stacks, f"  Next: {report.advice}"])
 
 
 def write_report(folder: RunFolder, name: str, report: StallReport) -> None:
     """`name` ends in .json. A .txt twin is there for reading."""
-    folder.write_json(name, report.to_dict())
+    folder.write_json(name, vars(report))
     sections = [
         f"{printable(report.message)}\nNext: {report.advice}",
         _ranks_text(report.ranks),

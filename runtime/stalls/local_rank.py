@@ -1,169 +1,161 @@
-"""This process as one rank of the job: how long its phase has lasted, and what excuses that."""
+"""This process as one rank of the job: how long its phase has lasted, and what it does there."""
 
 from __future__ import annotations
 
-import math
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import dropwhile
 
-from ...formats.stall_report import TRAINING_THREAD, Frame
-from ..pytorch.collectives import Collectives, examine, glance
-from ..run.run import Run
+from ...formats.stall_report import TRAINING_THREAD, Activity, Frame, RankState
+from ..ranks.backend import Backend, Collectives
 from ..steps.phases import DATA, is_regular
-from ..steps.recorder import Position, Recorder
-from .processes import this_process
-from .snapshot import Snapshot, brief_snapshot, with_evidence
-from .stacks import live_frames, thread_stack, users_line
-from .timer import Limits, PhaseTimer, Reading
+from ..steps.recorder import Recorder
+from .messages import Status
+from .processes import Process, this_process
+from .snapshot import Snapshot
+from .stacks import all_stacks, live_frames, thread_stack, users_line
+from .timer import Limits, PhaseTimer
 from .work import DEBUGGER, WorkWatch, is_in_debugger
 
 _LEAST_LEAD_SECONDS = 5.0
 
 
 class ThisRank:
-    """Made on the training thread. The watchdog calls `update`, and other threads the rest."""
+    """Made on the training thread, and then used by the run's thread alone."""
 
-    def __init__(self, run: Run, recorder: Recorder, limits: Limits) -> None:
+    def __init__(self, backend: Backend, host: str, recorder: Recorder, limits: Limits) -> None:
         self.process = this_process()
-        self._run, self._recorder, self._limits = run, recorder, limits
         self._timer = PhaseTimer(recorder, limits)
         self.reading = self._timer.read()
-        self._pulse = 0
-        self._farewell: Snapshot | None = None
+        self._backend, self._host, self.recorder, self.limits = backend, host, recorder, limits
+        self._neighbours: dict[Process, WorkWatch] = {}
         self._begin_stay()
 
     def _begin_stay(self) -> None:
-        self._overdue_at: Position | None = None
-        self._excused_seconds = self._waiting_from = self._looked_after = 0.0
+        self.may_be_waiting = self._is_waiting = self._is_in_debugger = False
+        self.times_out_in: float | None = None
+        """The seconds left to the collective that this rank waits in, once they are few."""
         self._collectives: Collectives | None = None
         self._work: WorkWatch | None = None
-        self._next_look_at_work = 0.0
-        self.in_debugger = False
+        # All these count from the start of the stay.
+        self._looked_after = self._waiting_from = self._worked_until = self._next_costly_look = 0.0
 
-    def update(self, others_pulse: int = 0, others_busy: bool = False) -> Reading:
-        """Read the clock. The wait for a rank that works, or is busy on our behalf, is excused."""
-        before, reading = self.reading, self._timer.read()
-        self.reading = reading
-        if reading.position != before.position:
-            self._begin_stay()
-        if reading.seconds >= min(self._limits.look_seconds, reading.limit):
-            self._look(reading)
-        pulsed, self._pulse = others_pulse != self._pulse, others_pulse
-        excuse = pulsed or (others_busy and reading.seconds < self._limits.grace_seconds)
-        # Earlier pulses may be from before the others came to a halt too.
-        settled = reading.seconds > 2 * self._limits.notice_seconds
-        if excuse and settled and not self._overdue_at and self._may_be_waiting():
-            self._excused_seconds = reading.seconds
-        is_late = reading.seconds - self._excused_seconds > reading.limit
-        if (is_late or self.times_out_in() is not None) and not self.in_debugger:
-            self._overdue_at = reading.position
-        return reading
+    def running_seconds(self) -> float:
+        """A clock that stands still while this process is stopped."""
+        return self._timer.elapsed
 
-    def _look(self, reading: Reading) -> None:
-        thread = self.process.training_thread
-        seen, stack = glance(live_frames(thread)), thread_stack(thread)
-        if self._collectives is not None and seen.last != self._collectives.last:
-            self._waiting_from = self._looked_after
-        self._collectives, self._looked_after = seen, reading.seconds
-        self.in_debugger = is_in_debugger(stack)
-        if self.in_debugger:
-            self._timer.hold_at(self._limits.look_seconds)
-        # A rare phase gets one early look, so that its line can say how much it has written.
-        is_first = self._work is None and not is_regular(reading.position.phase)
-        is_long = (
-            reading.seconds > min(reading.slow_after, reading.limit, self._limits.shortest) / 2
-        )
-        if is_first or (is_long and reading.seconds >= self._next_look_at_work):
-            self._next_look_at_work = reading.seconds + self._limits.look_seconds / 2
-            began, clock = time.time() - reading.seconds, self._recorder.clock
-            pid, native = self.process.pid, self.process.native_thread
-            self._work = self._work or WorkWatch(pid, native, began, clock)
-            ours = [each.native_id for each in threading.enumerate() if "stepwatch-" in each.name]
-            self._work.look(stack, [*ours, threading.get_native_id()])
-
-    def void_excuses(self, deadlocked: bool = False) -> None:
-        """The rank that was waited for has run out of time itself, or waits too."""
-        if deadlocked or self.reading.seconds > self.reading.limit:
-            self._overdue_at = self.reading.position
-
-    def is_overdue(self) -> bool:
-        return self._overdue_at is not None and self._overdue_at == self._recorder.position()
-
-    def times_out_in(self) -> float | None:
-        """The seconds left to the collective that this rank waits in, once they are few."""
-        timeout = self._collectives.timeout if self._collectives and self.is_waiting() else None
-        if timeout is None:
-            return None
-        left = timeout - (self.reading.seconds - self._waiting_from)
-        lead = max(timeout / 10, min(_LEAST_LEAD_SECONDS, timeout / 2))
-        return left if left < lead else None
-
-    def is_busy(self) -> bool:
-        """In a phase that may hold the GIL, and so keep this rank from saying that it works."""
-        is_rare = not is_regular(self._recorder.position().phase)
-        return is_rare and not self.is_waiting() and not self.is_overdue()
-
-    def is_working(self) -> bool:
-        """Moving, or in a phase that may well take longer than the others would wait."""
-        reading = self.reading
-        if reading.seconds < self._limits.tick_seconds or self.in_debugger:
-            return True
-        entitled = reading.limit > self._limits.shortest and reading.seconds < reading.limit
-        if not entitled or reading.seconds < self._limits.notice_seconds:
-            return False
-        return not self.is_waiting()
-
-    def is_waiting(self) -> bool:
-        seen = self._collectives
-        if seen is None or not seen.waiting:
-            return False
-        return seen.blocks_host or not (
-            self._work and self._work.seen_within(self._limits.shortest)
-        )
-
-    def is_blocked(self) -> bool:
-        waited = self.reading.seconds - self._waiting_from
-        return self.is_waiting() and waited > self._limits.stall_seconds
-
-    def work_seen(self, within: float = math.inf) -> str | None:
-        if self.in_debugger:
+    @property
+    def work(self) -> str | None:
+        """The work that this rank has shown lately, unless it waits."""
+        if self._is_in_debugger:
             return DEBUGGER
-        seconds = min(within, self._limits.work_seconds)
-        return self._work.seen_within(seconds) if self._work and not self.is_waiting() else None
+        if self._work is None or self._is_waiting:
+            return None
+        return self._work.seen_within(self.limits.work_seconds)
+
+    def look(self, neighbours: Sequence[Process] = ()) -> Status:
+        """`neighbours` are ranks that cannot speak of their own work. Those on this host count."""
+        before, self.reading = self.reading, self._timer.read()
+        if self.reading.position != before.position:
+            self._begin_stay()
+        reading, limits = self.reading, self.limits
+        if reading.seconds >= min(limits.look_seconds, reading.limit):
+            self._look_closely(neighbours)
+        patience = reading.limit - reading.seconds
+        if self._is_waiting:
+            patience = limits.shortest - (reading.seconds - self._worked_until)
+        watched = (self._neighbours[each] for each in neighbours if each in self._neighbours)
+        theirs = next(
+            filter(None, (each.seen_within(limits.work_seconds) for each in watched)), None
+        )
+        return Status(
+            host=self._host,
+            process=self.process,
+            phase=reading.position.phase,
+            train_step=reading.position.step,
+            since=reading.position.since,
+            patience=patience,
+            is_waiting=self._is_waiting,
+            is_blocked=self._is_waiting
+            and reading.seconds - self._waiting_from > limits.stall_seconds,
+            is_lingering=reading.seconds > min(reading.limit / 4, limits.shortest),
+            work=self.work
+            or (theirs and f"on its host is a rank that does not answer, and {theirs}"),
+        )
 
     def line(self) -> Frame | None:
         return users_line(thread_stack(self.process.training_thread))
 
-    def status(self) -> Snapshot:
-        return self._farewell or self._brief(self.reading)
-
-    def snapshot(self, with_dump: bool = True) -> Snapshot:
-        reading, position = self.reading, self._recorder.position()
-        if position != reading.position:
-            reading = replace(reading, position=position, seconds=0.0)
-        seen = glance(live_frames(self.process.training_thread))
-        if with_dump:
-            seen = examine(seen)
-        if seen.last and seen.waiting and not seen.blocks_host and self.work_seen():
-            seen = replace(seen, last=replace(seen.last, finished=True))
-        return with_evidence(self._brief(reading), reading, self._limits, seen)
-
-    def leave(self, state: str) -> None:
-        """From now on the status says where this rank left the run."""
-        stack = thread_stack(self.process.training_thread)
-        brief = self._brief(replace(self.reading, position=self._recorder.position()))
-        note = "its run failed" if state == "failed" else "its run ended"
-        left = replace(
-            brief.state, activity="left", seconds=None, line=users_line(stack), note=note
+    def snapshot(self, with_dump: bool) -> Snapshot:
+        reading, limits, thread = self.reading, self.limits, self.process.training_thread
+        seen = self._backend.glance(live_frames(thread))
+        seen = self._backend.examine(seen) if with_dump else seen
+        stacks = all_stacks(thread)
+        line = users_line(stacks[TRAINING_THREAD])
+        worker = self._backend.awaited_loader_worker(live_frames(thread))
+        forked = self.process.forked_childs_stack(worker.pid) if worker else ()
+        if worker and (own := tuple(dropwhile(lambda f: f.function != "_worker_loop", forked))):
+            stacks[f"loader worker {worker.index}"], line = own, users_line(own) or line
+        activity: Activity = "stuck"
+        if reading.seconds < limits.notice_seconds or self._is_in_debugger:
+            activity = "moving"
+        elif seen.waiting and not worker and (seen.blocks_host or not self.work):
+            activity = "waiting"
+        elif limits.shortest < reading.limit and reading.seconds < reading.limit:
+            activity = "busy"
+        state = self._state(activity, line, None if activity == "waiting" else self.work)
+        state = replace(
+            state, seconds=round(reading.seconds, 2), collective=seen.last, worker=worker
         )
-        self._farewell = replace(brief, state=left, stacks={TRAINING_THREAD: stack})
+        return Snapshot(state, stacks, seen.certain)
 
-    def _brief(self, reading: Reading) -> Snapshot:
-        brief = brief_snapshot(self._run.rank, self._run.host, self.process, reading)
-        return replace(brief, state=replace(brief.state, note=self.work_seen()))
+    def farewell(self, note: str) -> Snapshot:
+        stack = thread_stack(self.process.training_thread)
+        return Snapshot(self._state("left", users_line(stack), note), {TRAINING_THREAD: stack})
 
-    def _may_be_waiting(self) -> bool:
-        seen = self._collectives
-        unseen = seen and not seen.certain and not self.reading.position.phase.startswith(DATA)
-        return self.is_waiting() or bool(unseen)
+    def _state(self, activity: Activity, line: Frame | None, note: str | None) -> RankState:
+        (phase, _, step), rank, pid = self.reading.position, self._backend.rank, self.process.pid
+        return RankState(rank, activity, self._host, pid, phase, step, line=line, note=note)
+
+    def _look_closely(self, neighbours: Sequence[Process]) -> None:
+        reading, limits, thread = self.reading, self.limits, self.process.training_thread
+        seen, stack = self._backend.glance(live_frames(thread)), thread_stack(thread)
+        if self._collectives is not None and seen.last != self._collectives.last:
+            self._waiting_from = self._looked_after
+        self._collectives, self._looked_after = seen, reading.seconds
+        self._is_in_debugger = is_in_debugger(stack)
+        if self._is_in_debugger:
+            self._timer.hold_at(limits.look_seconds)
+            self.reading = replace(reading, seconds=limits.look_seconds)
+        # A rare phase gets one early look, so that its line can say how much it has written.
+        is_first = self._work is None and not is_regular(reading.position.phase)
+        is_long = reading.seconds > min(reading.slow_after, reading.limit) / 2
+        is_long |= seen.waiting and not seen.blocks_host and reading.seconds > limits.shortest / 2
+        if is_first or (is_long and reading.seconds >= self._next_costly_look):
+            self._next_costly_look = reading.seconds + limits.look_seconds / 2
+            self._work = self._work or self._watch(self.process)
+            ours = [each.native_id for each in threading.enumerate() if "stepwatch-" in each.name]
+            self._work.look(stack, [*ours, threading.get_native_id()])
+            here = [each for each in neighbours if each.state() in ("alive", "stopped")]
+            self._neighbours = {
+                each: self._neighbours.get(each) or self._watch(each) for each in here
+            }
+            for watch in self._neighbours.values():
+                watch.look(())
+        is_at_work = self._work is not None and self._work.seen_within(limits.shortest)
+        self._is_waiting = seen.waiting and (seen.blocks_host or not is_at_work)
+        is_unseen = not seen.certain and not reading.position.phase.startswith(DATA)
+        self.may_be_waiting = self._is_waiting or is_unseen
+        if not self._is_waiting and reading.limit > limits.shortest:
+            self._worked_until = min(reading.seconds, reading.limit - limits.shortest)
+        self.times_out_in = None
+        if self._is_waiting and seen.timeout:
+            left = seen.timeout - (reading.seconds - self._waiting_from)
+            if left < max(seen.timeout / 10, min(_LEAST_LEAD_SECONDS, seen.timeout / 2)):
+                self.times_out_in = left
+
+    def _watch(self, process: Process) -> WorkWatch:
+        began = time.time() - self.reading.seconds
+        return WorkWatch(process.pid, process.native_thread, began, self.recorder.clock)

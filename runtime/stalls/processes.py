@@ -18,7 +18,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...common.processes import ProcessState, pid_namespace, stat_fields, state_of
+import psutil
+
+from ...common.processes import ProcessState, pid_namespace, state_of
 from .stacks import Frames, read_dump
 
 # No launcher uses it, and a process that has lost its handler ignores it.
@@ -134,5 +136,7 @@ def _machine() -> str | None:
 
 
 def _birth(pid: int) -> str | None:
-    fields = stat_fields(pid)
-    return fields[19] if fields else None
+    """In seconds since the boot, so that a change of the wall clock changes nothing."""
+    with suppress(psutil.Error):
+        return f"{psutil.Process(pid).create_time() - psutil.boot_time():.2f}"
+    return None

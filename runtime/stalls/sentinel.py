@@ -39,10 +39,20 @@ class Beat(TypedDict):
 class Sentinel:
     def __init__(self, tell_rank: Callable[[bytes], object]) -> None:
         self._tell_rank = tell_rank
-        self.hear(None)
+        self._beats: dict[str, Beat] = {}
+        self._listen_anew()
 
-    def hear(self, beat: Beat | None) -> None:
-        self._beat, self._ticked_at = beat, time.monotonic()
+    def hear(self, run: str, beat: Beat | None) -> None:
+        """None ends the watch over that run. Of nested runs, the innermost counts."""
+        if beat:
+            self._beats[run] = beat
+        else:
+            self._beats.pop(run, None)
+        self._listen_anew()
+
+    def _listen_anew(self) -> None:
+        self._beat = next(reversed(self._beats.values()), None)
+        self._ticked_at = time.monotonic()
         self._silence, self._alerted_after = 0.0, math.inf
         self._work: WorkWatch | None = None
         self._has_spared = False
@@ -60,7 +70,7 @@ class Sentinel:
 
         rank = Process(**beat["process"])
         if rank.state() != "alive":
-            self.hear(beat)
+            self._listen_anew()
         elif self._alerted_after < math.inf:
             began = time.time() - self._silence
             self._work = self._work or WorkWatch(rank.pid, rank.native_thread, began)
@@ -75,7 +85,7 @@ class Sentinel:
         # The signal goes to the watchdog's thread, so that it interrupts no call of the job's.
         dump = rank.dump_stacks(beat["watchdog_thread"])
         if is_in_debugger(rank.dumped_stack()):  # Some debuggers suspend every thread.
-            self.hear(beat)
+            self._listen_anew()
             return
         self._alerted_after = self._silence
         alert = f"STALL on rank {beat['rank']}: {self._silence:.1f} s in a call that holds the GIL"
@@ -93,7 +103,7 @@ class Sentinel:
         if not (seen := work.seen_within(beat["work_seconds"])):
             _say(f"ending rank {beat['rank']} with SIGKILL, as on_stall='abort' asks")
             rank.kill()
-            self.hear(None)
+            self._beat = None
         elif not self._has_spared:
             self._has_spared = True
             _say(f"no abort while rank {beat['rank']} shows work: {seen}")

@@ -1,19 +1,16 @@
-"""What a rank tells the others about itself."""
+"""What a rank shows of itself when a stall is judged."""
 
 from __future__ import annotations
 
+import functools
 import zlib
 from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from ...formats.stall_report import TRAINING_THREAD, Activity, RankState
-from ..pytorch.collectives import Collectives
-from ..pytorch.loader_workers import awaited_worker, worker_stack
+from ...formats.stall_report import TRAINING_THREAD, RankState
 from .processes import Process
-from .stacks import Frames, all_stacks, users_line
-from .timer import Limits, Reading
-from .work import DEBUGGER
+from .stacks import Frames, users_line
 
 _SILENCES = {
     "stopped": "the process is stopped",
@@ -23,65 +20,46 @@ _SILENCES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Snapshot:
-    """`since`, on the rank's own clock, tells one stay in a phase from the next."""
-
     state: RankState
-    process: Process | None = None
-    since: float = 0.0
     stacks: dict[str, Frames] = field(default_factory=dict)
     wait_is_certain: bool = True
 
     def to_bytes(self) -> bytes:
-        return zlib.compress(msgspec.json.encode(self), 1)
+        stacks = zlib.compress(msgspec.json.encode(self.stacks), 1)
+        return msgspec.msgpack.encode((self.state, stacks, self.wait_is_certain))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Snapshot:
-        return msgspec.json.decode(zlib.decompress(data), type=cls)
+        state, stacks, is_certain = _decoder.decode(data)
+        return cls(state, _unpack_stacks(stacks), is_certain)
 
 
-def brief_snapshot(rank: int, host: str, process: Process, reading: Reading) -> Snapshot:
-    """Cheap enough for a heartbeat."""
-    phase, since, step = reading.position
-    state = RankState(rank, "moving", host, process.pid, phase, step, round(reading.seconds, 2))
-    return Snapshot(state, process, since)
+_decoder = msgspec.msgpack.Decoder(tuple[RankState, bytes, bool])
 
 
-def with_evidence(brief: Snapshot, reading: Reading, limits: Limits, seen: Collectives) -> Snapshot:
-    """Add this process's stacks, collective and loader worker, and what they mean."""
-    assert brief.process is not None
-    thread = brief.process.training_thread
-    stacks = all_stacks(thread)
-    line = users_line(stacks[TRAINING_THREAD])
-    worker = awaited_worker(thread)
-    if worker and (workers_stack := worker_stack(brief.process, worker)):
-        stacks[f"loader worker {worker.index}"] = workers_stack
-        line = users_line(workers_stack) or line
-    activity: Activity = "stuck"
-    if reading.seconds < limits.notice_seconds or brief.state.note == DEBUGGER:
-        activity = "moving"
-    elif seen.waiting and not worker:
-        activity = "waiting"
-    elif limits.shortest < reading.limit and reading.seconds < reading.limit:
-        activity = "busy"
-    state = replace(brief.state, activity=activity, line=line, collective=seen.last, worker=worker)
-    return replace(brief, state=state, stacks=stacks, wait_is_certain=seen.certain)
+@functools.lru_cache(maxsize=64)
+def _unpack_stacks(packed: bytes) -> dict[str, Frames]:
+    """Thousands of ranks have the same stacks, and share one copy."""
+    return msgspec.json.decode(zlib.decompress(packed), type=dict[str, Frames])
 
 
-def without_answer(rank: int, last_heard: Snapshot | None) -> Snapshot:
-    """What can be said of a rank that did not answer."""
-    if last_heard is None:
-        return Snapshot(RankState(rank, "unwatched"))
-    if last_heard.state.activity == "left":
-        return last_heard
-    process = last_heard.process
+def of_silent_rank(last_heard: RankState, process: Process | None) -> Snapshot:
+    """What can be said of a rank that does not answer."""
     stack = process.dumped_stack() if process else ()
-    state = replace(
-        last_heard.state,
-        activity="silent",
-        seconds=None,
-        line=users_line(stack),
-        note=_SILENCES[process.state() if process else None],
-    )
-    return replace(last_heard, state=state, stacks={TRAINING_THREAD: stack} if stack else {})
+    note = _SILENCES[process.state() if process else None]
+    state = replace(last_heard, activity="silent", line=users_line(stack), note=note)
+    return Snapshot(state, {TRAINING_THREAD: stack} if stack else {})
+
+
+def without_store(own: Snapshot, world_size: int, host: Snapshot | None) -> list[Snapshot]:
+    """All that one rank can say once the store is silent. `host` is rank 0, if it serves that."""
+    snapshots = [Snapshot(RankState(rank, "unreachable")) for rank in range(world_size)]
+    if host and host.state.activity == "silent":
+        note = f"it hosts the store; {host.state.note}"
+        step = own.state.train_step if host.state.train_step is None else host.state.train_step
+        host = replace(host, state=replace(host.state, note=note, train_step=step))
+    snapshots[0] = host or snapshots[0]
+    snapshots[own.state.rank] = own
+    return snapshots

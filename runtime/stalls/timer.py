@@ -20,6 +20,7 @@ class Limits:
     stall_factor: float = 20.0
     grace_seconds: float = 600.0
     abort_seconds: float = 300.0
+    aborts: bool = False
 
     def of_phase(
         self, phase: str, usual: float | None, sections: Sequence[Section] = ()
@@ -53,11 +54,6 @@ class Limits:
         return min(max(self.shortest / 10, 0.01), 0.3)
 
     @property
-    def poll_seconds(self) -> float:
-        """Ranks must hear of one another's excuses well before the limit."""
-        return min(max(self.shortest / 6, 0.02), 0.5)
-
-    @property
     def work_seconds(self) -> float:
         """For this long after its last sign of work, a rank is not aborted."""
         return max(self.abort_seconds, self.shortest)
@@ -79,7 +75,7 @@ class PhaseTimer:
         self._recorder = recorder
         self._limits = limits
         self._position: Position | None = None
-        self._seconds = 0.0
+        self.elapsed = self._seconds = 0.0
         self._statuses: list[str] = []
         self._read_at = recorder.clock()
         self._cpu_seconds = time.process_time()
@@ -94,6 +90,7 @@ class PhaseTimer:
         # A long gap is a stopped job, unless the CPU time shows a call that held the GIL.
         believable = max(_LONGEST_IDLE_GAP, cpu_seconds - self._cpu_seconds)
         gap = min(now - self._read_at, believable)
+        self.elapsed += gap
         if position == self._position:
             self._seconds += gap
         else:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...formats.stall_report import Activity, Cause, Collective, RankState
-from ..pytorch.collectives import UNNAMED
+from ..ranks.backend import UNNAMED
 from ..steps.phases import CHECKPOINT, STEP_PHASES
 from .snapshot import Snapshot
 
@@ -21,19 +21,19 @@ _SAME_SIZE_ON_ALL_RANKS = ("all_reduce", "broadcast", "reduce")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class StallVerdict:
     cause: Cause
     culprits: tuple[RankState, ...]
     ranks: tuple[RankState, ...]
 
 
-def judge(snapshots: Sequence[Snapshot]) -> Verdict:
+def judge(snapshots: Sequence[Snapshot]) -> StallVerdict:
     ranks = _with_unseen_waits(snapshots)
     cause, culprits = _blame(ranks)
-    return Verdict(cause, tuple(culprits), tuple(ranks))
+    return StallVerdict(cause, tuple(culprits), tuple(ranks))
 
 
-def is_deadlock(verdict: Verdict) -> bool:
+def is_deadlock(verdict: StallVerdict) -> bool:
     """Whether every rank waits for another. A matched call may just be a long transfer."""
     if any(rank.activity != "waiting" for rank in verdict.ranks):
         return False
@@ -98,7 +98,7 @@ def _with_unseen_waits(snapshots: Sequence[Snapshot]) -> list[RankState]:
     states = [snapshot.state for snapshot in snapshots]
     numbers = [each.collective.number for each in states if each.collective]
     fewest = min((number for number in numbers if number is not None), default=0)
-    absent = any(state.activity in ("silent", "left") for state in states)
+    absent = any(state.activity in ("silent", "left", "unreachable") for state in states)
 
     def settled(snapshot: Snapshot) -> RankState:
         state, call = snapshot.state, snapshot.state.collective

@@ -1,43 +1,43 @@
-"""The watchdog: finds a stall on this rank, and sets the verdict and `on_stall` going."""
+"""The watchdog: steps the stall machine, and does what its states ask for."""
 
 from __future__ import annotations
 
-import atexit
 import math
 import os
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 from ...common.guard import guarded, shielded
-from ...common.log import warn
-from ...common.ticker import Ticker
-from ...formats.progress import Alert
-from ...formats.stall_report import StallReport
-from ..run.helper import Helper
+from ...common.worker import Worker
+from ...formats.stall_report import RankState, StallReport
+from ..run.finding import Finding
+from ..run.output import Output
 from ..run.run import Run
 from ..steps.phases import PROFILER
-from ..steps.recorder import Recorder
+from . import wording
 from .abort import ABORT_STATUS, LONGEST_ABORT_SECONDS, end_job
-from .alarm import Alarm
-from .announcer import Announcer
-from .board import Counters
-from .exchange import STORE_SECONDS, Exchange
+from .evidence import add_source, build_report, log_text, write_report
+from .judge import Judge
 from .local_rank import ThisRank
-from .processes import Process
+from .machine import ABORTING, CUT_OFF, SLOW, STALLED, StallMachine
 from .sentinel import Beat
-from .snapshot import Snapshot, without_answer
-from .store_host import first_rank_hosts_store, snapshots_without_store
-from .timer import Limits, Reading
+from .snapshot import Snapshot, of_silent_rank, without_store
+from .timer import Reading
+from .verdict import StallVerdict, judge
 
 OnStall = Literal["log", "abort"] | Callable[[StallReport], object]
 
-_ABORT_WITHOUT_STORE_SECONDS = 4.0
-_ABORT_UNBIDDEN_SECONDS = 15.0
-_TELL_BUSY_SECONDS = 0.25
+_RANKS_THAT_ALWAYS_SPEAK = 8
 _WARY_TICK_SECONDS = 0.025
+_PROMISE_SECONDS = 0.25
+_SOURCE_SECONDS = 1.0
+_LAST_WORDS_SECONDS = 8.0
+_SENTINELS_DELAY_SECONDS = 15.0  # In a job of several ranks, the others give their verdict first.
 
 
 def check_on_stall(value: object) -> OnStall:
@@ -50,253 +50,211 @@ def check_on_stall(value: object) -> OnStall:
 
 
 class StallWatch:
-    """Watches one run on one rank. Make it, start it and close it on the training thread."""
+    """Made on the training thread. The run's thread calls `check`."""
 
-    def __init__(
-        self,
-        run: Run,
-        recorder: Recorder,
-        *,
-        stall_seconds: float = 30.0,
-        stall_factor: float = 20.0,
-        grace_seconds: float = 600.0,
-        abort_seconds: float | None = None,
-        on_stall: OnStall | None = "log",
-        on_alert: Callable[[Alert], object] = lambda alert: None,
-        still_running: Callable[[], bool] | None = None,
-    ) -> None:
-        self._run, self._recorder = run, recorder
-        self._on_stall, self._on_alert, self._still_running = on_stall, on_alert, still_running
-        abort_seconds = 10 * stall_seconds if abort_seconds is None else abort_seconds
-        self._limits = Limits(stall_seconds, stall_factor, grace_seconds, abort_seconds)
-        self._rank = ThisRank(run, recorder, self._limits)
-        self._alarm = Alarm(run, on_alert)
-        self._announcer = Announcer(run, on_alert, self._act_on)
-        self._ticker = Ticker("watchdog", _WARY_TICK_SECONDS, self.check)
-        self._exchange: Exchange | None = None
-        self._sentinel: Helper | None = None
+    def __init__(self, run: Run, output: Output, rank: ThisRank, on_stall: OnStall | None) -> None:
+        self.tick_seconds = _WARY_TICK_SECONDS
+        recorder, limits = rank.recorder, rank.limits
+        self._run, self._output, self._recorder = run, output, recorder
+        self._limits, self._on_stall = limits, on_stall
+        self._rank = rank
+        clock = rank.running_seconds
+        self._machine = StallMachine(
+            rank, run.link, Judge(run.link, limits, clock, self._announce), clock
+        )
+        self._checking = threading.RLock()
+        self._users_thread = Worker("on-stall")
         self._watchdog_thread = os.getpid()
-        self._judged: list[Snapshot] | None = None
-        self._judged_at = 0.0
-        self._has_spared = False
-        self._hosted = self._aborting = self._closed = self._judged_alone = False
-        self._verdicts_alone = 0
-        self._deaf: list[Process] | None = None
-
-    def start(self) -> None:
-        run = self._run
-        if run.has_store:
-            self._hosted = first_rank_hosts_store()
-            self._exchange = Exchange(
-                self._rank,
-                lambda: run.connect("stalls"),
-                self._announcer.announce,
-                rank=run.rank,
-                world_size=run.world_size,
-                poll_seconds=self._limits.poll_seconds,
-                hosts_store=self._hosted and run.rank == 0,
-            )
-            self._exchange.start()
-        if self._rank.process.dump_descriptor is not None:
-            with shielded("starting the process that watches the GIL"):
-                self._sentinel = Helper.share()
-                self._beat(self._rank.reading.limit)
-        self._recorder.before_pause = self._before_pause
-        run.signals.on_busy.append(self._on_busy)
-        atexit.register(self.close, "failed")
-        self._ticker.start()
+        self._alarm: Reading | None = None  # The stay for which a STALL line was last due.
+        self._said_slow: Reading | None = None
+        self._is_aloud = self._is_open = True
+        self._lone_verdicts = 0
+        self._beat(rank.reading.limit)
+        recorder.before_pause = self._before_pause
 
     def is_stalling(self) -> bool:
         """True from the alert until this rank moves on, also in a stall that another has raised."""
-        if self._closed:
-            return False
-        position = self._recorder.position()
-        return self._alarm.raised_at == position or self._is_in_anothers_stall(position.since)
-
-    def close(self, state: str = "finished") -> None:
-        if os.getpid() != self._rank.process.pid:  # A forked child, on its way out.
-            return
-        if self._aborting:
-            # A peer's exit makes a collective raise here, and must not change our exit status.
-            if threading.get_ident() == self._rank.process.training_thread:
-                time.sleep(LONGEST_ABORT_SECONDS)
-            return
-        if self._closed:
-            return
-        self._closed = True
-        atexit.unregister(self.close)
-        if self._on_busy in self._run.signals.on_busy:
-            self._run.signals.on_busy.remove(self._on_busy)
-        self._ticker.stop()
-        if self._sentinel:
-            self._adopt_sentinels_alert(self._rank.reading)
-            self._sentinel.tell("beat")
-            self._sentinel.release()
-        if state != "failed" or self._alarm.raised_at != self._recorder.position():
-            self._alarm.clear(self._rank.reading.seconds)
-        if self._exchange:
-            self._rank.leave(state)
-            self._exchange.close()
-        self._announcer.close()
+        has_stood = self._rank.reading.position == self._recorder.position()
+        return self._is_open and has_stood and (self._machine.is_in_stall or bool(self._alarm))
 
     def check(self) -> None:
-        """One look at the rank, which the watchdog thread takes several times a second."""
-        exchange = self._exchange
-        heard = exchange.heard if exchange else Counters()
-        before = self._rank.reading
-        reading = self._rank.update(exchange.others_pulse if exchange else 0, heard.busy > 0)
-        moved = reading.position != before.position
-        if not moved and self._still_running and not self._still_running():
-            self.close("failed")
-            return
-        self._feed_sentinel(before, reading)
-        if moved:
-            self._judged_alone, self._judged, self._has_spared = False, None, False
-            self._alarm.clear(before.seconds)
-        if self._is_in_anothers_stall(reading.position.since):
-            self._rank.void_excuses()
-        if (
-            exchange
-            and exchange.is_deadlocked
-            and exchange.answered_since == reading.position.since
-        ):
-            self._rank.void_excuses(deadlocked=True)
-        if self._rank.is_overdue():
-            self._while_overdue(reading)
-        elif reading.seconds > reading.slow_after and not self._rank.is_waiting():
-            self._alarm.note_slow(reading, self._rank.line(), self._rank.work_seen())
-        if self._judged and heard.stalled + self._rank.is_overdue():
-            self._abort_if_due(self._judged, heard)
-        if heard.abort or self._deaf is not None:
-            self._abort((exchange.deaf if exchange else None) or self._deaf or [])
+        with self._checking:
+            if not self._is_open:
+                return
+            before, was = self._rank.reading, self._machine.state
+            self._adopt_sentinels_alert(before)
+            state, reading = self._machine.advance(), self._rank.reading
+            self._watchdog_thread = threading.get_native_id()
+            self._beat(reading.limit)
+            # The sentinel goes by the last limit that it heard, so a long one must not linger.
+            is_wary = reading.limit > self._limits.shortest and reading.seconds < 1.0
+            is_wary |= state is STALLED or self._machine.ruling.is_open
+            self.tick_seconds = min(self._limits.tick_seconds, _WARY_TICK_SECONDS if is_wary else 1)
+            if reading.position != before.position:
+                self._recover(before)
+            if state is SLOW:
+                self._say_slow(reading)
+            elif state.is_stall:
+                self._say_stalled(reading)
+            if (was, state) == (STALLED, CUT_OFF):
+                self._judge_alone()
+        if state is ABORTING:
+            self._abort()
 
-    def _is_in_anothers_stall(self, since: float) -> bool:
-        exchange = self._exchange
-        return bool(exchange and exchange.heard.stalled and exchange.answered_since == since)
+    def close(self, failed: bool) -> None:
+        if self._machine.state is ABORTING:
+            # A peer's exit makes a collective raise here, and must not change our exit status.
+            time.sleep(LONGEST_ABORT_SECONDS)
+        with self._checking:
+            self._is_open, before = False, self._rank.reading
+            self._adopt_sentinels_alert(before)
+            self._run.helper.tell("beat", run=self._run.id, beat=None)
+            last = self._rank.look()
+            if not failed or self._rank.reading.position != before.position:
+                self._recover(before)
+            note = "its run failed" if failed else "its run ended"
+            self._machine.leave(last, self._rank.farewell(note))
+        self._users_thread.wait(5.0)
 
-    def _while_overdue(self, reading: Reading) -> None:
-        exchange, is_new = self._exchange, self._alarm.raised_at is None
-        rank = self._rank
-        self._alarm.sound(reading, rank.is_waiting, rank.work_seen(), rank.times_out_in())
-        if exchange and is_new:
-            exchange.hurry()
-        overdue_for = reading.seconds - self._alarm.raised_after
-        unheard_for = time.monotonic() - exchange.heard_at if exchange else math.inf
-        cut_off = not exchange or min(overdue_for, unheard_for) > STORE_SECONDS
-        if cut_off and not self._judged_alone:
-            self._judged_alone = True
-            self._judge_alone(reading)
-        patience = _ABORT_WITHOUT_STORE_SECONDS if exchange and cut_off else _ABORT_UNBIDDEN_SECONDS
-        if self._on_stall != "abort" or overdue_for < self._limits.abort_seconds:
-            return
-        if (work := rank.work_seen()) and not self._has_spared:
-            self._has_spared = True
-            warn(f"no abort while rank {self._run.rank} shows work: {work}")
-        is_spared = work or (
-            exchange and not cut_off and exchange.heard.working + exchange.heard.busy
+    def _say_slow(self, reading: Reading) -> None:
+        rank, said = self._run.rank, self._said_slow
+        is_due = (
+            not said or said.position != reading.position or reading.seconds >= 2 * said.seconds
         )
-        if overdue_for > self._limits.abort_seconds + patience and not is_spared:
-            host = self._store_host() if cut_off else None
-            self._abort([host.process] if host and host.process else [])
+        if is_due and (self._is_chosen or rank in self._machine.ruling.slow_ranks):
+            self._said_slow = reading
+            self._report(wording.slow(rank, reading, self._rank.line(), self._rank.work))
 
-    def _judge_alone(self, reading: Reading) -> None:
-        """With the store gone there is no election. The last rank is farthest from its host."""
-        run, exchange = self._run, self._exchange
-        if exchange and exchange.answered_since == reading.position.since:
+    def _say_stalled(self, reading: Reading) -> None:
+        """It repeats each time the stall has doubled in length."""
+        if self._alarm is None:
+            self._is_aloud = self._is_chosen or not self._rank.may_be_waiting
+        elif reading.seconds < 2 * self._alarm.seconds:
             return
-        if exchange and run.rank != (run.world_size - 1 if self._hosted else 0):
-            return
-        snapshots = snapshots_without_store(
-            self._rank.snapshot(), run.world_size, self._store_host()
-        )
-        self._verdicts_alone += 1
-        alone = f"rank{run.rank}-" if run.world_size > 1 else ""
-        self._announcer.announce(snapshots, f"{alone}{self._verdicts_alone}")
+        self._alarm, local = reading, self._rank
+        finding = wording.stall(self._run.rank, reading, local.work, local.times_out_in)
+        self._report(finding, self._is_aloud)
+
+    @property
+    def _is_chosen(self) -> bool:
+        """In a large job, a thousand lines from ranks that only wait would bury the verdict."""
+        run = self._run
+        return run.rank < _RANKS_THAT_ALWAYS_SPEAK or run.rank == run.world_size - 1
+
+    def _recover(self, last: Reading) -> None:
+        alarm, self._alarm = self._alarm, None
+        if alarm:
+            whole = replace(alarm, seconds=max(last.seconds, alarm.seconds))
+            finding = wording.recovered(self._run.rank, self._run.world_size, whole)
+            self._report(finding, self._is_aloud)
+
+    def _adopt_sentinels_alert(self, before: Reading) -> None:
+        """The helper process has logged it while this process could not run."""
+        if (alert := self._run.helper.heard()) and self._alarm is None:
+            self._rank.process.forget_dumps()
+            self._alarm = replace(before, seconds=self._recorder.clock() - before.position.since)
+            self._is_aloud = True
+            self._report(wording.about_stay("stall", "", alert, self._run.rank, self._alarm), False)
+
+    def _judge_alone(self) -> None:
+        """Without the store there is no leader. The last rank is farthest from the store's host."""
+        run = self._run
+        speaker = run.world_size - 1 if run.backend.first_rank_hosts_store else 0
+        if run.rank == speaker or not (run.link.is_linked or self._rank.may_be_waiting):
+            own = self._rank.snapshot(with_dump=True)
+            snapshots = without_store(own, run.world_size, self._store_host())
+            self._lone_verdicts += 1
+            self._announce(judge(snapshots), snapshots, f"rank{run.rank}-{self._lone_verdicts}")
 
     def _store_host(self) -> Snapshot | None:
-        if not (self._exchange and self._hosted) or self._run.rank == 0:
+        run, last_heard = self._run, self._machine.ruling.first_rank
+        if run.rank == 0 or not (run.backend.first_rank_hosts_store and run.link.is_linked):
             return None
-        return self._exchange.first_rank or without_answer(0, None)  # It may freeze unheard.
+        return (
+            last_heard.snapshot(0) if last_heard else of_silent_rank(RankState(0, "silent"), None)
+        )
 
-    def _act_on(self, report: StallReport, snapshots: list[Snapshot]) -> None:
-        """Runs on the rank that gave the verdict, once the evidence is written."""
-        if callable(self._on_stall):
-            with shielded("on_stall"):
-                self._on_stall(report)
-        elif self._on_stall == "abort":
-            self._judged, self._judged_at = snapshots, self._recorder.clock()
+    def _announce(self, verdict: StallVerdict, snapshots: list[Snapshot], name: str) -> None:
+        run, folder, on_stall = self._run, self._output.folder, self._on_stall
+        bare = report = build_report(run.id, verdict, snapshots)
+        with suppress(TimeoutError):  # The disk may be what hangs.
+            report = folder.writer.call(lambda: add_source(bare), _SOURCE_SECONDS)
+        stem = f"stalls/{run.id}-{name}"
+        finding = Finding(
+            kind="culprit",
+            prefix=wording.CULPRIT,
+            evidence=wording.culprit_clauses(verdict),
+            advice=report.advice,
+            details=f"{log_text(report)}\n  Every rank's stacks: {folder.url(stem)}.txt",
+            train_step=report.train_step or 0,
+            ranks=report.culprits,
+            phase=next((culprit.phase for culprit in verdict.culprits), None),
+            figures={"report": f"{stem}.json"},
+        )
+        self._report(finding)
+        self._output.later(lambda: write_report(folder, f"{stem}.json", report))
+        if callable(on_stall):
+            self._users_thread.submit(self._output.flush)
+            self._users_thread.submit(partial(shielded("on_stall")(on_stall), report))
 
-    def _abort_if_due(self, snapshots: list[Snapshot], heard: Counters) -> None:
-        is_due = self._recorder.clock() - self._judged_at >= self._limits.abort_seconds
-        if is_due and not heard.working and not self._rank.work_seen():
-            self._judged = None
-            activities = [each.state.activity for each in snapshots]
-            gone = (each for each in snapshots if each.state.activity in ("silent", "left"))
-            deaf = [each.process for each in gone if each.process]
-            if not self._exchange:
-                self._deaf = deaf
-            elif "unreachable" not in activities:
-                listeners = len(activities) - len(deaf) - activities.count("unwatched")
-                self._exchange.order_abort(listeners, deaf)
+    def _abort(self) -> None:
+        run, machine = self._run, self._machine
+        unresponsive = machine.ruling.unresponsive
+        if not machine.ruling.aborts and self._store_host() and machine.ruling.first_rank:
+            unresponsive = (machine.ruling.first_rank.process,)
 
-    def _abort(self, deaf: list[Process]) -> None:
-        self._aborting = True
-        run, position = self._run, self._rank.reading.position
-        message = f"ending the job with exit status {ABORT_STATUS}, as on_stall='abort' asks"
-
-        @shielded("sending the final state")
         def last_words() -> None:
-            if run.rank == 0 or (deaf and run.rank == run.world_size - 1):  # Rank 0 may be deaf.
-                warn(message)
-            self._announcer.close()
-            self._on_alert(Alert("abort", message, position.step, (), position.phase))
-            run.events.close(2.0)
+            run.helper.tell("beat", run=run.id, beat=None)
+            evidence = f"ending the job with exit status {ABORT_STATUS}, as on_stall='abort' asks"
+            finding = wording.about_stay("abort", "", evidence, run.rank, self._rank.reading)
+            is_last = run.rank == run.world_size - 1 and not machine.ruling.aborts
+            self._report(replace(finding, ranks=()), run.link.is_leading or is_last)
+            self._output.flush()
+            # A launcher kills every rank once one has exited, so none goes before all are ready.
+            machine.is_ready_to_exit = True
+            until = time.monotonic() + _LAST_WORDS_SECONDS + 2 * run.link.round_seconds
+            while (
+                machine.ruling.aborts
+                and not machine.ruling.all_are_ready
+                and time.monotonic() < until
+            ):
+                machine.advance()
+                time.sleep(0.05)
+            run.link.flush(1.0)
+            if run.link.has_store and run.backend.first_rank_hosts_store and run.rank == 0:
+                time.sleep(2 * run.link.round_seconds)  # The store ends with this process.
 
-        if self._sentinel:
-            self._sentinel.tell("beat")
-        exchange = self._exchange
-        end_job(run.rank, last_words, exchange if exchange and exchange.heard.abort else None, deaf)
+        end_job(run.rank, last_words, unresponsive)
+
+    def _report(self, finding: Finding, aloud: bool = True) -> None:
+        self._run.report(finding, self._output, aloud)
 
     def _beat(self, limit: float) -> None:
-        run, (phase, _, step) = self._run, self._recorder.position()
-        # In a job of several ranks, the others give their verdict first and end this one.
-        patience = self._limits.abort_seconds + _ABORT_UNBIDDEN_SECONDS * (run.world_size > 1)
+        run, folder, process = self._run, self._output.folder, self._rank.process
+        if process.dump_descriptor is None:
+            return
+        phase, _, step = self._recorder.position()
+        delay = self._limits.abort_seconds + _SENTINELS_DELAY_SECONDS * (run.world_size > 1)
         name = f"stalls/{run.id}-rank{run.rank}-gil.txt"
         beat = Beat(
             rank=run.rank,
-            process=asdict(self._rank.process),
+            process=vars(process),
             watchdog_thread=self._watchdog_thread,
             place=f"in {phase} at step {step}",
             limit=limit,
-            kill_after=patience if self._on_stall == "abort" else math.inf,
+            kill_after=delay if self._limits.aborts else math.inf,
             work_seconds=self._limits.work_seconds,
-            evidence_path=run.folder.path(name) if run.folder.is_local else "",
+            evidence_path=folder.path(name) if folder.is_local else "",
         )
-        if self._sentinel:
-            self._sentinel.tell("beat", **beat)
-
-    def _feed_sentinel(self, before: Reading, reading: Reading) -> None:
-        # The sentinel goes by the last limit that it heard, so it must not be left with a long one.
-        wary = reading.limit > self._limits.shortest and reading.seconds < 1.0
-        tick = self._limits.tick_seconds
-        self._ticker.seconds = min(tick, _WARY_TICK_SECONDS) if wary else tick
-        self._watchdog_thread = threading.get_native_id()
-        self._beat(reading.limit)
-        self._adopt_sentinels_alert(before)
-
-    def _adopt_sentinels_alert(self, before: Reading) -> None:
-        if self._sentinel and (alert := self._sentinel.heard()):
-            self._rank.process.forget_dumps()
-            seconds = self._recorder.clock() - before.position.since
-            self._alarm.note_said_for_us(before.position, seconds, alert)
+        run.helper.tell("beat", run=run.id, beat=beat)
 
     @guarded
     def _before_pause(self) -> None:
         """Such a phase can hold the GIL, so the sentinel and the other ranks hear of it first."""
-        phase, sections = self._recorder.phase_now, self._recorder.sections()
-        self._beat(self._limits.of_phase(phase, None, sections)[1])
-        if self._exchange:
-            self._exchange.hurry(_TELL_BUSY_SECONDS if phase == PROFILER else 0.0)
-
-    def _on_busy(self, reason: str | None) -> None:
-        self._recorder.interrupt(reason)
+        if self._is_open:
+            phase = self._recorder.phase_now
+            _, limit = self._limits.of_phase(phase, None, self._recorder.sections())
+            self._beat(limit)
+            self._machine.promise(limit)
+            if phase == PROFILER:
+                self._run.link.flush(_PROMISE_SECONDS)

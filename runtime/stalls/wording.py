@@ -6,10 +6,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ...common.formatting import duration, rank_list
+from ...formats.events import FindingKind
 from ...formats.stall_report import Activity, Cause, Frame, RankState
+from ..run.finding import Finding
 from .timer import Reading
-from .verdict import Verdict, by_collective
+from .verdict import StallVerdict, by_collective
 
+CULPRIT = "STALL culprit: "
 _MOST_PARTIES = 3
 _ADVICE: dict[Cause, str] = {
     "hang": "Look at what that line waits for: a file system, a lock, the network or a device.",
@@ -30,21 +33,38 @@ _BYSTANDERS: tuple[tuple[Activity, str, str], ...] = (
 )
 
 
-def stall_line(rank: int, reading: Reading, work: str | None, times_out_in: float | None) -> str:
+def stall(rank: int, reading: Reading, work: str | None, times_out_in: float | None) -> Finding:
     phase, _, step = reading.position
-    line = f"STALL on rank {rank}: {duration(reading.seconds)} in {phase} at step {step}"
-    line += f" ({_usual(reading)})" + (f"; {work}" if work else "")
+    evidence = f"{duration(reading.seconds)} in {phase} at step {step} ({_usual(reading)})"
+    evidence += f"; {work}" if work else ""
     if times_out_in is not None and times_out_in > 0:
-        line += f"; its collective times out in {duration(times_out_in)}"
-    return line
+        evidence += f"; its collective times out in {duration(times_out_in)}"
+    return about_stay("stall", f"STALL on rank {rank}: ", evidence, rank, reading)
 
 
-def slow_line(rank: int, reading: Reading, line: Frame | None, work: str | None) -> str:
-    text = f"SLOW: rank {rank}, {duration(reading.seconds)} in {reading.position.phase}"
-    return (
-        f"{text} ({_usual(reading)})"
-        + (f": {line}" if line else "")
-        + (f"; {work}" if work else "")
+def slow(rank: int, reading: Reading, line: Frame | None, work: str | None) -> Finding:
+    evidence = f"rank {rank}, {duration(reading.seconds)} in {reading.position.phase}"
+    evidence += f" ({_usual(reading)})" + (f": {line}" if line else "")
+    return about_stay("slow", "SLOW: ", evidence + (f"; {work}" if work else ""), rank, reading)
+
+
+def recovered(rank: int, world_size: int, reading: Reading) -> Finding:
+    evidence = f"after {duration(reading.seconds)}" + f" on rank {rank}" * (world_size > 1)
+    return about_stay("recovered", "RECOVERED ", evidence, rank, reading)
+
+
+def about_stay(
+    kind: FindingKind, prefix: str, evidence: str, rank: int, reading: Reading
+) -> Finding:
+    (phase, _, step), figures = reading.position, {"seconds": round(reading.seconds, 3)}
+    return Finding(
+        kind=kind,
+        prefix=prefix,
+        evidence=evidence,
+        train_step=step,
+        ranks=(rank,),
+        phase=phase,
+        figures=figures,
     )
 
 
@@ -52,15 +72,11 @@ def _usual(reading: Reading) -> str:
     return "no usual time yet" if reading.usual is None else f"usual {duration(reading.usual)}"
 
 
-def recovered_line(rank: int, world_size: int, seconds: float) -> str:
-    return f"RECOVERED after {duration(seconds)}" + (f" on rank {rank}" if world_size > 1 else "")
-
-
-def advice(verdict: Verdict) -> str:
+def advice(verdict: StallVerdict) -> str:
     return _ADVICE[verdict.cause]
 
 
-def culprit_line(verdict: Verdict) -> str:
+def culprit_clauses(verdict: StallVerdict) -> str:
     blamed = {culprit.rank for culprit in verdict.culprits}
     others = [rank for rank in verdict.ranks if rank.rank not in blamed]
     parties = by_collective(others)
@@ -77,7 +93,7 @@ def culprit_line(verdict: Verdict) -> str:
     for activity, one, many in _BYSTANDERS:
         if those := [rank for rank in others if rank.activity == activity]:
             clauses.append(_subject(those, one, many))
-    return "STALL culprit: " + "; ".join(clauses)
+    return "; ".join(clauses)
 
 
 def whereabouts(rank: RankState) -> str:
@@ -97,7 +113,7 @@ def whereabouts(rank: RankState) -> str:
     return place
 
 
-def _accusation(verdict: Verdict) -> str:
+def _accusation(verdict: StallVerdict) -> str:
     alike: dict[tuple[str, str], list[RankState]] = defaultdict(list)
     for culprit in verdict.culprits:
         alike[str(culprit.phase), _offence(verdict.cause, culprit)].append(culprit)

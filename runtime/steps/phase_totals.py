@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from operator import truediv
-from typing import Any
 
+from ...formats.events import Event, PaceEvent, PauseEvent
 from .phases import (
     BACKWARD,
     FORWARD,
@@ -18,8 +18,6 @@ from .phases import (
     WAITING,
 )
 from .timeline import MOST_PHASES, Span, Step
-
-Event = tuple[str, dict[str, Any]]
 
 _COMPUTING = [STEP_PHASES.index(phase) for phase in (FORWARD, BACKWARD, OPTIMIZER)]
 _EVALUATING = (VALIDATION, TEST, PREDICT)
@@ -64,8 +62,7 @@ class PhaseTotals:
         phase = span.phase
         if span.is_section and phase not in OURS:
             if span.seconds >= _SHORTEST_CHARTED_SECTION_SECONDS:
-                fields = {"train_step": span.step, "phase": phase, "seconds": span.seconds}
-                self.add_event("section", span.started + span.seconds, **fields)
+                self.add_pause("section", span, phase)
             if phase not in self.sections and len(self.sections) >= MOST_PHASES:
                 phase = "other sections"
             self.sections.add(phase)
@@ -73,8 +70,11 @@ class PhaseTotals:
             phase = VALIDATION if phase.startswith(VALIDATION) else phase.partition(" (")[0]
         self._seconds[phase] += span.seconds
 
-    def add_event(self, kind: str, ended: float, **fields: Any) -> None:
-        self.events.append((kind, {"time": round(ended + self.wall_offset, 3), **fields}))
+    def add_pause(self, kind: str, span: Span, name: str | None = None) -> None:
+        time = round(span.started + span.seconds + self.wall_offset, 3)
+        self.events.append(
+            PauseEvent(kind=kind, time=time, train_step=span.step, seconds=span.seconds, phase=name)
+        )
 
     def end_stretch(self) -> None:
         stretch, self._stretch = self._stretch, _Stretch()
@@ -86,9 +86,8 @@ class PhaseTotals:
         ):
             self._seconds[phase] += seconds - waited
             self._seconds[WAITING] += waited
-        self.add_event(
-            "pace",
-            stretch.last.ended,
+        event = PaceEvent(
+            time=round(stretch.last.ended + self.wall_offset, 3),
             train_step=stretch.last.number,
             steps=stretch.batches,
             step_seconds=sum(stretch.seconds) / stretch.batches,
@@ -96,6 +95,7 @@ class PhaseTotals:
             phases=_per_batch(stretch.seconds, stretch.batches),
             waited=_per_batch(stretch.waited, stretch.batches),
         )
+        self.events.append(event)
 
     def recent_phase_seconds(self) -> dict[str, float]:
         """The mean time of each part of a step, over the recent batches."""

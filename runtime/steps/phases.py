@@ -23,6 +23,7 @@ PROFILER = "profiler"
 ENDING = "ending"
 TRAINING_START = "training start"
 LOADER_RELOAD = "loader reload"
+NESTED_RUN = "nested run"
 REPLAY = "resume replay"
 # A name in brackets gives a variant of a phase its own usual time. It is counted with the phase.
 FIRST_FETCH = "data (epoch start)"

@@ -9,17 +9,15 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ...common.forks import fork_safe
-from ..pytorch.communication import Communication
+from ...formats.events import Communication
 from .device_timeline import DeviceTimeline
 from .folding import fold
-from .phases import PROFILER
 from .timeline import WAIT_BEGINS, WAIT_ENDS, Label, Section, SectionEnd, Span, Step, Timeline
 from .timers import Clock, HostTimer, timer_for
 
 __all__ = ["Position", "Recorder", "Span", "Step"]
 
 _SIGNS = (WAIT_BEGINS, WAIT_ENDS)
-_PROFILER = Section(PROFILER)
 
 
 class Position(NamedTuple):
@@ -49,7 +47,6 @@ class Recorder:
         self._timeline = Timeline(clock())
         self._device: DeviceTimeline | None = None
         self._reading = fork_safe(threading.RLock())
-        self._interrupted = False
         self._open_sections = 0
         self._alive_at = -math.inf
         self.before_pause: Callable[[], None] = lambda: None
@@ -90,12 +87,6 @@ class Recorder:
 
     def end_wait(self) -> None:
         self._sign(WAIT_ENDS)
-
-    def interrupt(self, reason: str | None) -> None:
-        """Keep our own work out of the step; None resumes its phase. Fits `Signals.on_busy`."""
-        if self._interrupted != (reason is not None):
-            self._interrupted = reason is not None
-            (self.begin_section if self._interrupted else self.end_section)(_PROFILER)
 
     def begin_section(self, section: Section) -> None:
         self._open_sections += 1

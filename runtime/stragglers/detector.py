@@ -7,11 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...common.formatting import duration, rank_list
+from ..run.finding import Finding
 from ..steps.phases import BACKWARD, DATA, FORWARD, STEP_PHASES
 from .step_table import OWN, STARVED, WHOLE, Table
 
 SHORT_WINDOW = 28
 LONG_WINDOW = 192
+_STEPS_A_ROW = 6  # In the long window.
 _LEAST_SHARE = 0.12
 _LEAST_SECONDS = 0.0015
 _LEAST_SIGNAL_TO_NOISE = 6.5
@@ -30,7 +32,7 @@ _ADVICE = {
 
 
 @dataclass(frozen=True)
-class Straggler:
+class SlowRank:
     rank: int
     phase: str
     seconds: float
@@ -39,30 +41,49 @@ class Straggler:
     starved: bool  # It waits longer for a CPU than the others do, and that explains its lag.
     crowded: bool  # Its lag is no more than a busy scheduler deals out by chance.
 
-    def message(self, host: str, also: list[int]) -> str:
+    def finding(self, host: str, also: list[int], train_step: int) -> Finding:
         advice = _ADVICE[self.phase]
         if self.starved:
             advice = "It waits for a CPU: look for other processes or too many threads there."
-        return (
-            f"STRAGGLER: rank {self.rank}, {self.phase} {duration(self.seconds)} against "
+        return Finding(
+            kind="straggler",
+            prefix="STRAGGLER: ",
+            headline=f"Rank {self.rank} is slower than the others in {self.phase}",
+            evidence=f"rank {self.rank}, {self.phase} {duration(self.seconds)} against "
             f"{duration(self.others_seconds)} on the others; costs {self.cost_share:.0%} of each "
-            f"step{f'; also slow: {rank_list(also)}' if also else ''}. It runs on {host}. {advice}"
+            f"step{f'; also slow: {rank_list(also)}' if also else ''}. It runs on {host}",
+            advice=advice,
+            train_step=train_step,
+            ranks=(self.rank, *also),
+            phase=self.phase,
+            figures={"culprit": self.rank, "cost_share": round(self.cost_share, 4)},
         )
+
+
+def digest(table: Table) -> Table:
+    """All that a rank tells of its steps: the long window's means, and then the short window.
+
+    Of a table that is too short for a window, that window is left out.
+    """
+    short = table[-SHORT_WINDOW:] if len(table) >= SHORT_WINDOW else table[:0]
+    long = table[-LONG_WINDOW:] if len(table) >= LONG_WINDOW else table[:0]
+    means = long.reshape(-1, _STEPS_A_ROW, table.shape[1]).mean(axis=1)
+    return np.concatenate([means, short]).astype(np.float16)
 
 
 class Stragglers:
     """Remembers who has been named, so that each is named once until it has recovered."""
 
     def __init__(self) -> None:
-        self.named: dict[int, Straggler] = {}
+        self.named: dict[int, SlowRank] = {}
         self._slow_since: dict[int, float] = {}
         self._last_slow_step: dict[int, int] = {}
 
-    def check(self, ranks: list[int], tables: Table, step: int, now: float) -> list[Straggler]:
-        """The new stragglers, worst first. `tables` holds the same steps of each of `ranks`."""
+    def check(self, ranks: list[int], tables: Table, step: int, now: float) -> list[SlowRank]:
+        """The new stragglers, worst first. `tables` has each rank's digest of the same steps."""
         # The short window is quick; the long one sees through noise and occasional slow steps.
-        slow = _find(ranks, tables, LONG_WINDOW, 8, np.mean)
-        slow |= _find(ranks, tables, SHORT_WINDOW, 7, np.median)
+        slow = _find(ranks, tables[:, :-SHORT_WINDOW], 8, np.mean)
+        slow |= _find(ranks, tables[:, -SHORT_WINDOW:], 7, np.median)
         self._slow_since = {rank: self._slow_since.get(rank, now) for rank in slow}
         self._last_slow_step |= dict.fromkeys(slow, step)
         for rank in list(self.named):
@@ -82,21 +103,19 @@ class Stragglers:
         return sorted(new, key=lambda found: -found.cost_share)
 
 
-def _find(
-    ranks: list[int], tables: Table, window: int, blocks: int, average: Any
-) -> dict[int, Straggler]:
-    if len(ranks) < 2 or tables.shape[1] < window:
+def _find(ranks: list[int], tables: Table, blocks: int, average: Any) -> dict[int, SlowRank]:
+    if len(ranks) < 2 or not tables.shape[1]:
         return {}
-    tables = tables[:, -window:]
-    own = tables[:, :, OWN].sum(axis=2)
+    own = tables[:, :, OWN].sum(axis=2, dtype=np.float32)
     usual_own = _of_the_others(own)
     least = np.maximum(_LEAST_SHARE * average(usual_own, axis=1), _LEAST_SECONDS)
-    data = tables[:, :, _DATA]
+    data = tables[:, :, _DATA].astype(np.float32)
     by_total = _stands_out(own - usual_own, least, blocks, average)
     by_data = _stands_out(data - _of_the_others(data), least, blocks, average)
     if not (by_total | by_data).any():
         return {}
-    typical = average(tables, axis=1)
+    columns = (tables[:, :, at].astype(np.float32) for at in range(tables.shape[2]))
+    typical = np.stack([average(column, axis=1) for column in columns], axis=1)
     typical[:, STARVED] = tables[:, :, STARVED].mean(axis=1)
     others = _of_the_others(typical)
     found = {}
@@ -110,7 +129,7 @@ def _find(
         else:
             continue
         queued = typical[row, STARVED]
-        found[ranks[row]] = Straggler(
+        found[ranks[row]] = SlowRank(
             ranks[row],
             STEP_PHASES[phase],
             float(typical[row, phase]),

@@ -1,11 +1,11 @@
 """Notices that the whole job has become slower for good, or that it mostly waits for data."""
 
 from collections import deque
-from typing import NamedTuple
 
 import numpy as np
 
 from ...common.formatting import duration
+from ..run.finding import Finding
 from ..steps.phases import DATA, STEP_PHASES, WAITING
 from .step_table import COLUMNS, OWN, STARVED, WHOLE, Table
 
@@ -16,12 +16,6 @@ _LEAST_SECONDS = 0.002
 _SLOWER = 1.25
 _MUCH_SLOWER = 1.8
 _DATA = STEP_PHASES.index(DATA)
-
-
-class Finding(NamedTuple):
-    kind: str
-    phase: str
-    message: str
 
 
 class _Streak:
@@ -117,11 +111,13 @@ class Slowdowns:
         self._said_data_bound = True
         typical = self._hungry.typical
         return Finding(
-            "data_bound",
-            DATA,
-            f"DATA-BOUND: {typical[_DATA] / typical[WHOLE]:.0%} of each step is spent waiting for "
-            f"data ({duration(typical[_DATA])} of {duration(typical[WHOLE])}). "
-            "Try more loader workers, faster storage or less work per sample.",
+            kind="data_bound",
+            prefix="DATA-BOUND: ",
+            headline="The job mostly waits for data",
+            evidence=f"{typical[_DATA] / typical[WHOLE]:.0%} of each step is spent waiting for "
+            f"data ({duration(typical[_DATA])} of {duration(typical[WHOLE])})",
+            advice="Try more loader workers, faster storage or less work per sample.",
+            phase=DATA,
         )
 
 
@@ -133,8 +129,11 @@ def _describe_slowdown(before: Table, after: Table, starved: bool) -> Finding:
     if starved:
         advice = "The job waits for a CPU: look for other processes on the machine."
     return Finding(
-        "slowdown",
-        phase,
-        f"SLOWDOWN: a step takes {duration(after[WHOLE])}, up from {duration(before[WHOLE])}; "
-        f"{phase} grew from {duration(was[index])} to {duration(now[index])}. {advice}",
+        kind="slowdown",
+        prefix="SLOWDOWN: ",
+        headline=f"The whole job slowed down in {phase}",
+        evidence=f"a step takes {duration(after[WHOLE])}, up from {duration(before[WHOLE])}; "
+        f"{phase} grew from {duration(was[index])} to {duration(now[index])}",
+        advice=advice,
+        phase=phase,
     )

@@ -1,6 +1,7 @@
 """A rank's recent steps as a small table, which is all that ranks tell each other of their pace."""
 
 from operator import sub
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from ..steps.phases import STEP_PHASES
 from ..steps.timeline import Step
 
-Table = NDArray[np.float32]
+Table = NDArray[np.floating[Any]]
 """A row per step, with the columns below, in seconds per batch."""
 
 OWN = slice(0, len(STEP_PHASES))

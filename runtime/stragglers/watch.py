@@ -1,152 +1,143 @@
-"""Watches a run's pace: stragglers between ranks, and slowdowns of the whole job."""
+"""Watches a run's pace: stragglers between ranks, and slowdowns of the whole job.
+
+Rank 0 names a step, each rank posts a digest of its steps up to there, and rank 0 compares them.
+"""
 
 import math
-import time
 from collections.abc import Callable
-from typing import cast
+from dataclasses import replace
 
+import msgspec
 import numpy as np
 
-from ...common.guard import shielded
-from ...common.log import debug, warn
-from ...common.ticker import Ticker
-from ...formats.progress import Alert, AlertKind
-from ..ranks.store import Store
-from ..run.run import Run
+from ...formats.stored import RankPace
+from ..ranks.link import RankLink, Topic
+from ..run.finding import Finding
 from ..steps.phases import WAITING
-from ..steps.recorder import Recorder, Step
-from .detector import SHORT_WINDOW, Stragglers
-from .exchange import KEPT_STEPS, Peers, Summary, publish
+from ..steps.recorder import Position, Step
+from .detector import LONG_WINDOW, SHORT_WINDOW, Stragglers, digest
 from .slowdown import Slowdowns
-from .starvation import Starvation
-from .step_table import COLUMNS, WHOLE, Table, table_of
+from .step_table import COLUMNS, OWN, WHOLE, Table, table_of
 
 _WARM_UP_STEPS = 2
-_HEARTBEAT_SECONDS = 2.0
-_STORE_WRITES_PER_SECOND = 400
+_KEPT_STEPS = 4 * LONG_WINDOW
+_SECONDS_BETWEEN_QUESTIONS_IN_A_FILE = 5.0, 300.0
+
+
+class _PacePost(msgspec.Struct, array_like=True, gc=False):
+    host: str
+    phase: str
+    phase_seconds: float
+    train_step: int
+    step_seconds: float | None
+    own_seconds: float | None
+    asked: int  # The count of steps with which `digest` ends.
+    digest: bytes
+
+
+_PACE = Topic("pace", _PacePost, int)
 
 
 class PaceWatch:
-    """Takes steps from the monitor's thread. Only its own thread talks to the store."""
-
-    def __init__(self, run: Run, recorder: Recorder, on_alert: Callable[[Alert], object]) -> None:
-        self._run = run
-        self._recorder = recorder
-        self._on_alert = on_alert
-        self._starvation: Starvation | None = None
+    def __init__(
+        self,
+        link: RankLink,
+        host: str,
+        report: Callable[[Finding], None],
+        clock: Callable[[], float],
+    ) -> None:
+        self._link, self._host, self._report, self._clock = link, host, report, clock
         self._slowdowns = Slowdowns()
         self._stragglers = Stragglers()
-        self._peers = Peers(run.world_size)
-        self._recent: tuple[int, Table] = (0, np.empty((0, COLUMNS), np.float32))
-        self._train_step = 0
+        self._recent: Table = np.empty((0, COLUMNS), np.float32)
+        self._count = self._train_step = self._readings = 0
         self._warm_up_left = _WARM_UP_STEPS
-        self._store: Store | None = None
-        self._published_count = self._checked_count = 0
-        self._published_at = self._overview_at = -math.inf
-        # However many ranks there are, the store sees the same number of writes.
-        self._round_seconds = max(0.1, run.world_size / _STORE_WRITES_PER_SECOND)
-        self._ticker = Ticker("pace", self._round_seconds, self.exchange)
+        self._answer = 0, b""
+        self._began, self._asked_at = clock(), -math.inf
+        self._is_asking = False
 
-    def start(self) -> None:
-        """Call on the training thread."""
-        self._starvation = Starvation(self._recorder.clock)
-        if self._run.has_store:
-            self._ticker.start()
-
-    def add(self, steps: list[Step]) -> None:
-        if not steps or not (self._run.has_store or self._run.rank == 0):
-            return
-        self._train_step = steps[-1].number
-        starved_share = self._starvation.share() if self._starvation else 0.0
+    def add(self, steps: list[Step], starved_share: float, is_disturbed: bool) -> None:
         warm_up = min(self._warm_up_left, len(steps))
         self._warm_up_left -= warm_up
-        if warm_up == len(steps):
+        if not (steps := steps[warm_up:]):
             return
-        table = table_of(steps[warm_up:], starved_share)
-        if self._run.has_store:
-            count, recent = self._recent
-            self._recent = (count + len(table), np.concatenate([recent, table])[-KEPT_STEPS:])
+        self._train_step, table = steps[-1].number, table_of(steps, starved_share)
+        if self._link.has_store:
+            self._count += len(table)
+            self._recent = np.concatenate([self._recent, table])[-_KEPT_STEPS:]
         else:  # Steps that were folded count one by one.
-            table = table.repeat([step.batches for step in steps[warm_up:]], axis=0)
-        if self._run.rank == 0 and not self._run.signals.profiling:
-            self._judge_job(table)
+            table = table.repeat([step.batches for step in steps], axis=0)
+        for finding in (
+            self._slowdowns.add(table) if self._link.rank == 0 and not is_disturbed else ()
+        ):
+            named = self._stragglers.named.values()  # A STRAGGLER line has said it better.
+            if not any(finding.phase in (WAITING, straggler.phase) for straggler in named):
+                self._report(replace(finding, train_step=self._train_step))
 
-    def close(self) -> None:
-        if self._ticker.stop(wait_seconds=1.0):
-            self._store = None
+    def exchange(self, at: Position) -> None:
+        """Answer rank 0's question, and on rank 0 weigh the answers and ask the next."""
+        link, now = self._link, self._clock()
+        asked = link.announced(_PACE) or 0
+        is_new = self._answer[0] < asked <= self._count
+        if is_new:
+            end = max(len(self._recent) - (self._count - asked), 0)
+            self._answer = asked, digest(self._recent[:end]).tobytes()
+        last = self._recent[-20:]
+        medians = _median(last[:, WHOLE]), _median(last[:, OWN].sum(axis=1))
+        post = _PacePost(self._host, at.phase, now - at.since, at.step, *medians, *self._answer)
+        is_quick = link.round_seconds < link.beat_seconds or link.is_sparing
+        link.post(_PACE, post, urgent=is_new and is_quick)
+        if link.rank == 0 and link.readings != self._readings:
+            self._readings = link.readings
+            if self._is_asking:
+                self._compare(asked, now)
+            if not self._is_asking:
+                self._ask(asked, now)
 
-    def exchange(self) -> None:
-        """One round: tell our steps, and on rank 0 compare everyone's."""
-        now = self._recorder.clock()
-        beat_is_due = now - self._published_at >= _HEARTBEAT_SECONDS
-        if self._recent[0] == self._published_count == self._checked_count and not beat_is_due:
+    def overview(self) -> list[RankPace]:
+        """On rank 0: the rows of ranks.json."""
+        rows = [
+            RankPace(
+                rank=rank,
+                host=post.host,
+                phase=post.phase,
+                phase_seconds=round(post.phase_seconds, 3),
+                train_step=post.train_step,
+                step_seconds=post.step_seconds,
+                own_seconds=post.own_seconds,
+                heard_seconds=None if self._link.is_sparing else round(age, 3),
+            )
+            for rank, post, age in self._link.posts(_PACE)
+        ]
+        return sorted(rows, key=lambda row: row.rank)
+
+    def _ask(self, asked: int, now: float) -> None:
+        shortest, longest = _SECONDS_BETWEEN_QUESTIONS_IN_A_FILE
+        pause = min(max(self._asked_at - self._began, shortest), longest) * self._link.is_sparing
+        if self._count > max(asked, SHORT_WINDOW - 1) and now - self._asked_at >= pause:
+            # Where steps are very short, ranks would have dropped this one before they heard.
+            on_the_way = 2 * self._link.round_seconds / max(self._recent[:, WHOLE].mean(), 1e-6)
+            self._link.announce(_PACE, self._count + max(int(on_the_way) - LONG_WINDOW, 0))
+            self._is_asking, self._asked_at = True, now
+
+    def _compare(self, asked: int, now: float) -> None:
+        link = self._link
+        # A rank that has stopped answering must not blind us to the rest.
+        is_patient = now - self._asked_at < 2 * link.silent_after
+        if is_patient and any(post.asked != asked for _, post, _ in link.posts(_PACE)):
             return
-        try:
-            store = self._store = self._store or self._run.connect("pace")
-            if store is None:
-                return
-            if self._recent[0] != self._published_count or beat_is_due:
-                self._publish(store, now)
-            if self._run.rank == 0:
-                self._peers.read(store, now)
-        except RuntimeError as error:  # The store has gone; the stall watch says so.
-            debug(f"no more pace exchange: {error}")
-            self._ticker.stop()
-            return
-        if self._run.rank == 0:
-            self._judge_ranks(now)
-            self._write_overview(now)
-        else:
-            self._checked_count = self._published_count
+        self._is_asking, own = False, self._answer[1]
+        rows = len(own) // (COLUMNS * np.float16().itemsize)
+        tables, hosts = np.empty((link.world_size, rows, COLUMNS), np.float16), dict[int, str]()
+        for rank, post, _ in link.posts(_PACE):
+            if post.asked == asked and len(post.digest) == len(own):
+                tables[len(hosts)] = np.frombuffer(post.digest, np.float16).reshape(rows, COLUMNS)
+                hosts[rank] = post.host
+        if found := self._stragglers.check(list(hosts), tables[: len(hosts)], asked, now):
+            worst, *others = found
+            also = [each.rank for each in others]
+            self._report(worst.finding(hosts[worst.rank], also, self._train_step))
 
-    def _publish(self, store: Store, now: float) -> None:
-        count, recent = self._recent
-        # Enough steps that rank 0 can miss several rounds and still have them all.
-        covered = np.cumsum(recent[::-1, WHOLE]).searchsorted(1 + 4 * self._round_seconds)
-        rows = recent[-max(int(covered), SHORT_WINDOW) :]
-        at = self._recorder.position()
-        summary = Summary(self._run.host, at.phase, now - at.since, at.step, count, rows.tobytes())
-        publish(store, self._run.rank, summary)
-        self._published_count, self._published_at = count, now
 
-    def _judge_job(self, table: Table) -> None:
-        for kind, phase, message in self._slowdowns.add(table):
-            named = list(self._stragglers.named.values())
-            if any(phase in (WAITING, straggler.phase) for straggler in named):
-                continue  # Its STRAGGLER line has said it better.
-            alert = Alert(cast(AlertKind, kind), message, self._train_step, phase=phase)
-            self._raise(alert)
-
-    def _judge_ranks(self, now: float) -> None:
-        ranks, tables, count = self._peers.common_steps()
-        if count == self._checked_count:
-            return
-        self._checked_count = count
-        if found := self._stragglers.check(ranks, tables, count, now):
-            worst, slow = found[0], [each.rank for each in found]
-            message = worst.message(self._peers.host(worst.rank), slow[1:])
-            alert = Alert("straggler", message, self._train_step, tuple(slow), worst.phase)
-            self._raise(alert, culprit=worst.rank, cost_share=round(worst.cost_share, 4))
-
-    def _raise(self, alert: Alert, **details: object) -> None:
-        warn(alert.message)
-        self._run.events.write(
-            alert.kind,
-            train_step=alert.train_step,
-            phase=alert.phase,
-            message=alert.message,
-            **details,
-        )
-        self._on_alert(alert)
-        if alert.kind != "data_bound":
-            self._run.signals.slowdown(alert.kind)
-
-    def _write_overview(self, now: float) -> None:
-        folder = self._run.folder
-        if now - self._overview_at < (_HEARTBEAT_SECONDS if folder.is_local else 15):
-            return
-        self._overview_at = now
-        with shielded(f"writing to {folder.location}"):
-            folder.claim("ranks.json")
-            overview = {"run_id": self._run.id, "time": time.time()}
-            folder.write_json("ranks.json", {**overview, "ranks": self._peers.overview(now)})
+def _median(values: Table) -> float | None:
+    return round(float(np.sort(values)[len(values) // 2]), 6) if len(values) else None

@@ -2,14 +2,15 @@
 
 import json
 import time
-from dataclasses import asdict
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from msgspec.structs import asdict
 
 from stepwatch.runtime.pytorch.model_hooks import watch_model
-from stepwatch.runtime.run.run import open_run
+from stepwatch.runtime.run.loop import Loop
+from stepwatch.runtime.run.run import Member, run_of
 from stepwatch.runtime.steps.recorder import Recorder
 from stepwatch.runtime.stragglers.watch import PaceWatch
 from tests.support.waiting import wait_until
@@ -38,9 +39,10 @@ def train(slow_phase):
     model = nn.parallel.DistributedDataParallel(layers)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     recorder, alerts, steps = Recorder(), [], []
-    run = open_run(recorder, output_dir=slow_phase)
-    pace = PaceWatch(run, recorder, alerts.append)
-    pace.start()
+    run = run_of(Loop(owner=recorder, framework="test"))
+    run.join(member := Member())
+    pace = PaceWatch(run.link, run.host, alerts.append, time.monotonic)
+    member.tick, member.tick_seconds = lambda: pace.exchange(recorder.position()), 0.1
     unhook = watch_model(recorder, model, mark_phases=True)
     for _ in range(40):
         recorder.enter("data")
@@ -50,13 +52,12 @@ def train(slow_phase):
         recorder.end_step()
         new, _ = recorder.drain()
         steps += new
-        pace.add(new)
+        pace.add(new, 0.0, False)
     if run.rank == 0:
         wait_until(lambda: alerts, "an alert", seconds=30)
     dist.barrier()
     unhook()
-    pace.close()
-    run.close()
+    run.leave(member, lambda output: None)
     return {
         "alerts": [[alert.kind, alert.ranks, alert.phase] for alert in alerts],
         "phases": np.median([step.phases for step in steps], axis=0).tolist(),

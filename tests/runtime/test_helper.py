@@ -6,11 +6,16 @@ from pathlib import Path
 import psutil
 import pytest
 
-from stepwatch.common.processes import is_running
+from stepwatch.common.processes import state_of
+from stepwatch.common.side_process import SideProcessError
 from stepwatch.runtime.run import helper as module
-from stepwatch.runtime.run.helper import Helper, WorkerError
+from stepwatch.runtime.run.helper import Helper
 from tests.support.ranks import Process
 from tests.support.waiting import wait_until
+
+
+def is_running(pid):
+    return state_of(pid) != "dead"
 
 
 @pytest.mark.parametrize("adopts_orphans", [False, True])
@@ -24,17 +29,17 @@ def test_the_worker_outlasts_errors_and_its_own_death_and_ends_with_the_run(
         first = helper.call(os.getpid)
         assert (psutil.Process(first).ppid() == os.getpid()) == adopts_orphans
         assert helper.call(print, "this must not spoil the replies") is None
-        with pytest.raises(WorkerError, match="ValueError: invalid literal"):
+        with pytest.raises(SideProcessError, match="ValueError: invalid literal"):
             helper.call(int, "x")
         assert helper.call(os.getpid) == first != os.getpid()
-        with pytest.raises(WorkerError, match="its process ended"):
+        with pytest.raises(SideProcessError, match="its process ended"):
             helper.call(os._exit, 3)
         processes = {helper.call(os.getpid), helper.call(os.getppid)} - {os.getpid()}
     finally:
         helper.release()
 
     wait_until(lambda: not any(map(is_running, processes)))
-    with pytest.raises(WorkerError, match="the run is over"):
+    with pytest.raises(SideProcessError, match="the run is over"):
         helper.call(os.getpid)
 
 

@@ -174,9 +174,3 @@ def test_the_reducers_moments_are_read_and_its_hook_is_left_free(ddp):
         parts = moments["overlap_seconds"] + moments["exposed_seconds"]
         assert parts == pytest.approx(moments["comm_seconds"])
         assert results["backward"]["free_comm_hook"]
-
-
-def test_rank_0_writes_each_ranks_pace(ddp):
-    overview = json.loads((ddp[0] / "backward/ranks.json").read_text())
-    assert overview["format"] == 1
-    assert [row["rank"] for row in overview["ranks"]] == [0, 1]

@@ -4,6 +4,7 @@ import pytest
 
 from stepwatch.runtime.steps import timers
 from stepwatch.runtime.steps.recorder import Recorder
+from stepwatch.runtime.steps.timeline import Section
 from tests.support.clock import FakeClock
 
 
@@ -61,11 +62,11 @@ def test_waiting_ends_with_its_sign_or_the_next_mark_and_leaves_the_position(rec
 
 def test_our_own_work_is_kept_out_of_the_step(recorder, clock):
     spend(recorder, ("other", 1))
-    recorder.interrupt("export")
-    recorder.interrupt("nested")
+    recorder.begin_section(outer := Section("profiler"))
+    recorder.begin_section(Section("profiler"))
     clock.advance(9)
     assert recorder.phase_now == "profiler"
-    recorder.interrupt(None)
+    recorder.end_section(outer)
     clock.advance(1)
     assert recorder.phase_now == "other"
     recorder.end_step()

@@ -7,12 +7,26 @@ from pathlib import Path
 import fsspec
 import pytest
 
+from stepwatch.formats.events import Event, PauseEvent
 from stepwatch.formats.run_folder import RunFolder
-from stepwatch.runtime.ranks.store import Store, own_connection
-from stepwatch.runtime.run.run import open_run
-from tests.support.ranks import store_on_loopback
+from stepwatch.runtime.run.loop import Loop
+from stepwatch.runtime.run.output import Output
+from stepwatch.runtime.run.run import Member, run_of
+from tests.support.waiting import wait_until
 
-MONITOR, PROFILER = object(), object()
+
+def joined(owner, **place):
+    run, member = run_of(Loop(owner=owner, framework="test", **place)), Member()
+    run.join(member)
+    return run, member
+
+
+def leave(run, member):
+    """Whether that ended the run."""
+    concluded = []
+    run.output(None)
+    run.leave(member, concluded.append)
+    return bool(concluded)
 
 
 @pytest.fixture(params=["local", "memory"])
@@ -21,48 +35,43 @@ def location(request, tmp_path):
 
 
 def test_callbacks_share_a_run_and_the_next_run_is_another(tmp_path):
-    threads = set(threading.enumerate())
-    monitor, profiler = open_run(MONITOR, root=tmp_path), open_run(PROFILER, root=tmp_path)
-    assert monitor.folder.location == str(tmp_path / "stepwatch" / profiler.id)
-    assert monitor.signals is profiler.signals
-    assert [monitor.close(), profiler.close(), profiler.close()] == [False, True, False]
-    later = open_run(MONITOR, root=tmp_path)
-    later.close()
-    assert later.id != monitor.id
-    assert set(threading.enumerate()) <= threads
-
-
-def test_a_run_that_was_never_closed_is_not_joined_by_its_own_callback():
-    abandoned, fresh = open_run(MONITOR), open_run(MONITOR)
-    assert abandoned.id != fresh.id
-    assert abandoned.close() and fresh.close()
+    threads, trainer = set(threading.enumerate()), object()
+    monitor, profiler = joined(trainer, root=tmp_path), joined(trainer, root=tmp_path)
+    run = monitor[0]
+    assert run is profiler[0]
+    assert run.output(None).folder.location == str(tmp_path / "stepwatch" / run.id)
+    assert [leave(*monitor), leave(*profiler), leave(*profiler)] == [False, True, False]
+    later = joined(trainer, root=tmp_path)
+    assert leave(*later) and later[0].id != run.id
+    wait_until(lambda: set(threading.enumerate()) <= threads)
 
 
 def test_fits_on_two_threads_are_two_runs():
-    first = open_run(MONITOR)
+    trainer = object()
+    first = joined(trainer)
     with ThreadPoolExecutor(1) as other_thread:
-        second = other_thread.submit(open_run, object()).result()
-    profiler = open_run(PROFILER)
-    assert second.id != first.id == profiler.id
-    assert [each.close() for each in (first, second, profiler)] == [False, True, True]
+        second = other_thread.submit(joined, trainer).result()
+    profiler = joined(trainer)
+    assert second[0].id != first[0].id == profiler[0].id
+    assert [leave(*each) for each in (first, second, profiler)] == [False, True, True]
 
 
-def test_events_are_all_there_after_the_close(location):
-    run = open_run(MONITOR, output_dir=location)
+def test_events_are_all_there_after_a_flush(location):
+    output = Output(location, "id", 0)
     for step in range(3):
-        run.events.write("pace", train_step=step)
-    run.close()
-    lines = run.folder.read_bytes(f"events/{run.id}/rank-0.jsonl").splitlines()
+        output.record(PauseEvent(kind="checkpoint", train_step=step, seconds=1))
+    output.flush()
+    lines = output.folder.read_bytes("events/id/rank-0.jsonl").splitlines()
     events = [json.loads(line) for line in lines]
     assert [(each["format"], each["train_step"]) for each in events] == [(1, 0), (1, 1), (1, 2)]
 
 
 def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path, log):
     (tmp_path / "file").touch()
-    run = open_run(MONITOR, output_dir=tmp_path / "file" / "run")
-    run.events.write("start")
-    run.events.write("end")
-    run.close()
+    output = Output(str(tmp_path / "file" / "run"), "id", 0)
+    output.record(Event(kind="start"))
+    output.record(Event(kind="end"))
+    output.flush()
     assert len(log.lines) == len(log.having("NotADirectoryError")) == 1
 
 
@@ -90,17 +99,6 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):
         folder.write_bytes("a.json", b"new")
     assert os.listdir(tmp_path) == ["a.json"]
     assert folder.read_bytes("a.json") == b"old"
-
-
-def test_the_store_never_waits_for_a_missing_key():
-    server = store_on_loopback()
-    store = Store(own_connection(server), "ours/")
-    for key in "ace":
-        store.set(key, key.encode())
-    assert store.get("b") is None
-    assert store.get_many(list("abcde")) == [b"a", None, b"c", None, b"e"]
-    assert [store.set_if_absent("id", value) for value in (b"1", b"2")] == [b"1", b"1"]
-    assert server.get("ours/a") == b"a"
 
 
 @pytest.mark.parametrize("location", ["run", "memory://in-a-transaction"])

@@ -1,87 +1,81 @@
-"""The agreement between ranks, with the ranks' threads taking turns on a real store."""
-
-from types import SimpleNamespace
+"""Triggered windows, between simulated ranks."""
 
 import pytest
 
-from stepwatch.runtime.profiling.listener import Listener
-from stepwatch.runtime.profiling.schedule import Schedule
-from stepwatch.runtime.profiling.window_queue import WindowQueue
-from stepwatch.runtime.ranks.store import Store
-from tests.support.clock import FakeClock
-from tests.support.ranks import store_on_loopback
+from stepwatch.runtime.profiling.settings import Settings
+from tests.runtime.ranks.job import Job
+
+pytestmark = pytest.mark.usefixtures("no_faults")
 
 
-class Job:
-    def __init__(self, size):
-        self.store, self.clock = store_on_loopback(), FakeClock()
-        self.queues = [WindowQueue(Schedule(0, 0, 1, 2, 1, enabled=False)) for _ in range(size)]
-        self.listeners = [self._listener(rank, size) for rank in range(size)]
-        self.taken = [[] for _ in range(size)]
+def triggered(size, **options):
+    job = Job(size, **options)
+    job.run(2)
+    job.ranks[0].listener.on_slowdown("straggler")
+    return job
 
-    def _listener(self, rank, size):
-        run = SimpleNamespace(rank=rank, world_size=size, has_store=size > 1)
-        run.connect = lambda name: Store(self.store, name) if size > 1 else None
-        listener = Listener(run, "test/", self.queues[rank], None, 600, self.clock)
-        self.queues[rank].await_decision = lambda offer: listener.tick()
-        return listener
 
-    def tick(self, *ranks):
-        for rank in ranks or range(len(self.listeners)):
-            self.listeners[rank].tick()
+def taken(job):
+    return [[window.start for window in rank.windows] for rank in job.ranks]
 
-    def step(self, count, listening=None):
-        for _ in range(count):
-            self.clock.advance(1)
-            for queue, taken in zip(self.queues, self.taken, strict=True):
-                queue.step += 1
-                if window := queue.take(queue.step):
-                    taken.append(window.start)
-            self.tick(*listening or ())
+
+def deaf(rank, is_deaf=True):
+    rank.backend.connection.is_away = is_deaf
 
 
 @pytest.mark.parametrize("size", [1, 4])
 def test_all_ranks_take_the_same_window(size):
-    job = Job(size)
-    job.listeners[0].on_slowdown("straggler")
-    job.step(20)
-
-    assert len(job.taken[0]) == 1
-    assert job.taken == [job.taken[0]] * size
+    job = triggered(size)
+    job.run(3)
+    assert len(taken(job)[0]) == 1
+    assert taken(job) == [taken(job)[0]] * size
 
 
 def test_no_rank_records_steps_that_one_heard_of_too_late():
-    job = Job(3)
-    job.listeners[0].on_slowdown("straggler")
-    job.step(30, listening=[0, 1])
-    assert job.taken == [[], [], []]
+    job = triggered(3)
+    deaf(job.ranks[2])
+    job.run(3)
+    assert taken(job) == [[], [], []]
+    deaf(job.ranks[2], False)
+    job.run(20)
+    assert len(taken(job)[0]) == 1
+    assert taken(job) == [taken(job)[0]] * 3
 
-    job.step(100)
-    assert len(job.taken[0]) == 1
-    assert job.taken == [job.taken[0]] * 3
+
+def test_a_rank_that_has_booked_a_window_needs_to_hear_nothing_more():
+    job = triggered(3)
+    job.run(0.3)
+    deaf(job.ranks[2])
+    job.run(3)
+    assert taken(job) == [taken(job)[0]] * 3 != [[]] * 3
 
 
-def test_a_rank_that_has_not_heard_the_decision_asks_when_it_gets_there():
-    job = Job(3)
-    job.listeners[0].on_slowdown("straggler")
-    job.tick(0, 1, 2)
-    job.step(10, listening=[0])
-
-    assert job.taken == [[3], [3], [3]]
+def test_a_rank_that_does_not_record_has_no_vote(log):
+    job = triggered(3, recorders={0, 1})
+    deaf(job.ranks[2])
+    job.run(3)
+    assert [len(each) for each in taken(job)] == [1, 1, 0]
 
 
 def test_slowdowns_wait_for_the_cool_down():
     job = Job(1)
-    for _ in range(7):
-        job.listeners[0].on_slowdown("slowdown")
-        job.step(100)
+    for _ in range(9):
+        job.ranks[0].listener.on_slowdown("slowdown")
+        job.run(2)
+        job.clock.advance(98)
+    assert len(taken(job)[0]) == 2
 
-    assert job.taken == [[3, 603]]
 
-
-def test_a_dead_store_is_asked_once():
-    job = Job(2)
-    job.store = None
-    with pytest.raises(AttributeError):
-        job.tick(1)
-    job.tick(1)
+@pytest.mark.parametrize(
+    ("ranks", "size", "expected"),
+    [
+        (None, 64, set(range(64))),
+        ("all", 100, set(range(100))),
+        (frozenset({1, 9}), 4, {1}),
+        (None, 120, {rank for block in range(0, 120, 16) for rank in range(block, block + 8)}),
+    ],
+)
+def test_who_records(ranks, size, expected):
+    settings = object.__new__(Settings)
+    vars(settings)["ranks"] = ranks
+    assert settings.recorders(size) == expected

@@ -1,9 +1,9 @@
-"""The quick rows of benchmarks/fault_matrix.py: real faults in a real three-rank job."""
+"""The quick rows of the fault matrix: real faults in a real three-rank job."""
 
 import pytest
 
-from benchmarks.fault_matrix import QUICK, run_job
-from benchmarks.faults import BY_NAME
+from tests.faults.results import QUICK, run_job
+from tests.faults.traps import BY_NAME
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 
 from stepwatch import StallReport
-from stepwatch.runtime.run.run import open_run
+from stepwatch.runtime.run.loop import Loop
+from stepwatch.runtime.run.run import Member, run_of
+from stepwatch.runtime.stalls.local_rank import ThisRank
+from stepwatch.runtime.stalls.timer import Limits
 from stepwatch.runtime.stalls.watch import StallWatch
 from stepwatch.runtime.steps.recorder import Recorder
 from stepwatch.runtime.steps.timeline import Section
@@ -18,11 +21,16 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.usefixtures("no_faults")
 
 
-class Rank:
-    def __init__(self, **options):
+class Rank(Member):
+    def __init__(self, on_stall="log", **limits):
         self.clock, self.alerts = FakeClock(), []
-        self.recorder, self.run = Recorder(self.clock), open_run(self, output_dir="run")
-        self.watch = StallWatch(self.run, self.recorder, on_alert=self.alerts.append, **options)
+        self.recorder, self.run = Recorder(self.clock), run_of(Loop(owner=self, framework="test"))
+        self.run.members.append(self)  # Not `join`, which would start the run's thread.
+        local = ThisRank(self.run.backend, "host", self.recorder, Limits(**limits))
+        self.watch = StallWatch(self.run, self.run.output("run"), local, on_stall)
+
+    def on_finding(self, finding):
+        self.alerts += [finding] * (finding.kind != "slow")
 
     def stay(self, phase, seconds):
         self.recorder.enter(phase)
@@ -44,9 +52,9 @@ class Rank:
     def kinds(self):
         return [alert.kind for alert in self.alerts if alert.kind != "culprit"]
 
-    def close(self, state="finished"):
-        self.watch.close(state)
-        self.run.close()
+    def close(self):
+        self.watch.close(failed=False)
+        self.run.leave(self, lambda output: None)
 
 
 @pytest.fixture
@@ -151,17 +159,16 @@ def test_the_profilers_own_work_is_no_stall(make_rank):
     rank = make_rank()
     rank.train(3)
     for seconds in (0.25, 0.25, 300):  # Quick starts must not make a long export look odd.
-        rank.recorder.interrupt("profiler")
+        rank.recorder.begin_section(section := Section("profiler"))
         rank.wait(seconds)
-        rank.recorder.interrupt(None)
+        rank.recorder.end_section(section)
     assert rank.kinds == []
 
 
 def test_nothing_is_said_once_the_run_has_raised(make_rank):
-    running = [True]
-    rank = make_rank(still_running=lambda: running[0])
+    rank = make_rank()
     rank.train(3)
-    running[0] = False
+    rank.watch.close(failed=True)
     rank.stay("data", 100)
     assert (rank.alerts, rank.watch.is_stalling()) == ([], False)
 
@@ -184,6 +191,6 @@ def test_a_callable_gets_the_report_that_is_in_the_run_folder(make_rank, log):
 def test_a_callable_that_raises_costs_a_warning(make_rank, log):
     rank = make_rank(on_stall=lambda report: 1 / 0)
     rank.train(3)
-    rank.stay("data", 31)
+    rank.stay("data", 32)
     wait_until(lambda: log.having("on_stall failed (ZeroDivisionError"))
     log.lines.clear()

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from stepwatch.runtime.steps.phases import STEP_PHASES
-from stepwatch.runtime.stragglers.detector import Stragglers
+from stepwatch.runtime.stragglers.detector import Stragglers, digest
 from stepwatch.runtime.stragglers.step_table import OWN, STARVED
 from tests.runtime.stragglers.tables import job, synchronised
 
@@ -14,7 +14,9 @@ def named(tables, every=2):
     return [
         (step, found)
         for step in range(1, tables.shape[1], every)
-        for found in stragglers.check(ranks, tables[:, :step], step, step / 10)
+        for found in stragglers.check(
+            ranks, np.stack([digest(each[:step]) for each in tables]), step, step / 10
+        )
     ]
 
 
@@ -33,7 +35,7 @@ def test_the_line():
     tables = job(4, 40, noise=0)
     tables[3, :, 2] += 0.025
     [(_, found)] = named(tables)
-    assert found.message("node-7", [1]).startswith(
+    assert found.finding("node-7", [1], 40).message.startswith(
         "STRAGGLER: rank 3, backward 80 ms against 55 ms on the others; costs 20% of each step; "
         "also slow: rank 1. It runs on node-7. "
     )
@@ -84,7 +86,7 @@ def test_a_rank_short_of_cpu_is_named_only_if_that_lasts():
     tables[1, 100:, [1, STARVED]] += 0.050
     [(step, found)] = named(tables, every=10)
     assert 1300 < step < 1350
-    assert "waits for a CPU" in found.message("host", [])
+    assert "waits for a CPU" in found.finding("host", [], 0).message
 
 
 @pytest.mark.parametrize("phase", [0, 2])

@@ -1,4 +1,4 @@
-"""One rank of the fault matrix: `python -m benchmarks.fault_job FOLDER FAULT...`.
+"""One rank of the fault matrix: `python -m tests.faults.job FOLDER FAULT...`.
 
 It trains once per fault, with a real framework on gloo. Rank 0 hosts the store.
 """
@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from benchmarks import faults
+from tests.faults import traps
 from tests.support.ranks import store_on_loopback
 
 
@@ -207,13 +207,13 @@ def main():
     rank = join_group()
     pids = [None] * dist.get_world_size()
     dist.all_gather_object(pids, os.getpid())
-    for fault in (faults.BY_NAME[name] for name in names):
-        trap = faults.Trap(fault, rank, Path(root, fault.name), pids)
+    for fault in (traps.BY_NAME[name] for name in names):
+        trap = traps.Trap(fault, rank, Path(root, fault.name), pids)
         print(f"== {fault.name}", flush=True)
         options = {
-            "stall_seconds": faults.STALL_SECONDS,
+            "stall_seconds": traps.STALL_SECONDS,
             "stall_factor": 5.0,
-            "grace_seconds": faults.GRACE_SECONDS,
+            "grace_seconds": traps.GRACE_SECONDS,
             "abort_seconds": 0.0,
             "on_stall": "abort" if fault.aborts else "log",
             "output_dir": trap.folder,

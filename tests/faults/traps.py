@@ -146,9 +146,8 @@ class Trap:
         raise ValueError(self.fault.how)
 
     def _export(self):
-        from stepwatch.runtime.run.run import open_run
+        from stepwatch.runtime.run.sections import open_section
+        from stepwatch.runtime.steps.timeline import Section
 
-        run = open_run(self, output_dir=self.folder)
-        with run.signals.busy("profiler export"):
+        with open_section(Section("profiler")):
             ctypes.PyDLL(None).sleep(int(PAUSE_SECONDS))
-        run.close()

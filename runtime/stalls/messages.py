@@ -1,0 +1,73 @@
+"""What the ranks and their leader tell each other about stalls. Times are durations."""
+
+from __future__ import annotations
+
+import math
+from enum import Enum
+
+import msgspec
+
+from ...formats.stall_report import RankState
+from ..ranks.link import Topic
+from .processes import Process
+from .snapshot import Snapshot, of_silent_rank
+
+
+class StallState(Enum):
+    HEALTHY = "healthy"  # Within its limit, or waiting for a rank that is.
+    SLOW = "slow"  # A rare phase is past its usual time.
+    STALLED = "stalled"  # Past its limit, and no verdict covers that yet.
+    JUDGED = "judged"  # Past its limit, with a verdict.
+    CUT_OFF = "cut off"  # Past its limit, and the store does not answer.
+    ABORTING = "aborting"
+    LEFT = "left"  # Its run is over.
+
+    @property
+    def is_stall(self) -> bool:
+        return self in (StallState.STALLED, StallState.JUDGED, StallState.CUT_OFF)
+
+
+class Status(msgspec.Struct, array_like=True, kw_only=True, gc=False):
+    """One rank's post."""
+
+    host: str
+    process: Process
+    phase: str
+    train_step: int
+    since: float  # On the rank's own clock. It tells one stay in a phase from the next.
+    patience: float  # For how much longer the others should wait for this rank.
+    is_waiting: bool = False
+    is_blocked: bool = False  # It has waited in one collective for stall_seconds.
+    is_lingering: bool = False  # The stay is long enough for the others to hear of it at once.
+    work: str | None = None
+    state: StallState = StallState.HEALTHY
+    stalled_for: float = 0.0
+    inquiry: int = 0  # The last that it has heard of.
+    evidence: bytes | None = None
+    is_final: bool = False  # It has added the recorder's dump, or is ready for the abort.
+
+    def snapshot(self, rank: int) -> Snapshot:
+        if self.evidence:
+            return Snapshot.from_bytes(self.evidence)
+        last = RankState(rank, "silent", self.host, self.process.pid, self.phase, self.train_step)
+        return of_silent_rank(last, self.process)
+
+
+class Ruling(msgspec.Struct, array_like=True, kw_only=True):
+    """The leader's announcement."""
+
+    inquiry: int = 0
+    is_open: bool = False  # Every rank is to post its evidence.
+    judged: int = 0  # The last inquiry that ended in a verdict.
+    is_deadlock: bool = False  # That verdict proved one.
+    is_stalled: bool = False
+    someone_waits: bool = False
+    slow_ranks: tuple[int, ...] = ()  # The few that say so in the log.
+    unresponsive: tuple[Process, ...] = ()  # Their neighbours watch them, and end them in an abort.
+    aborts: bool = False
+    all_are_ready: bool = False
+    patience: float = -math.inf  # The longest of any rank.
+    first_rank: Status | None = None  # For when the store has gone with it.
+
+
+STALLS = Topic("stalls", Status, Ruling)
