@@ -2,7 +2,7 @@ PYTHON ?= python3
 PYTEST_ARGS ?= -n 3 --dist loadfile
 export PIP_DISABLE_PIP_VERSION_CHECK = 1
 
-.PHONY: demo test lint
+.PHONY: demo test test-oldest lint
 
 # The package is installed anew each time, so that it has the files added since.
 demo: .venv-demo/ready
@@ -12,6 +12,11 @@ demo: .venv-demo/ready
 test: .venv/ready
 	.venv/bin/pip install --quiet --no-deps --editable .
 	.venv/bin/pytest $(PYTEST_ARGS)
+
+# What needs a package that this set lacks is skipped, also in CI.
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/pip install --quiet --no-deps --editable .
+	STEPWATCH_REQUIRE_ALL=0 .venv-oldest/bin/pytest $(PYTEST_ARGS)
 
 # mypy cannot see through the mapping of folders to one package, so it reads a built copy.
 lint: .venv/ready
@@ -26,4 +31,11 @@ lint: .venv/ready
 .venv/ready .venv-demo/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable ".$(EXTRAS)"
+	touch $@
+
+.venv-oldest/ready: pyproject.toml constraints-oldest.txt
+	python=$$(bash .ci/find-python 3.10) && "$$python" -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints-oldest.txt \
+		--editable ".[keras,transformers]" \
+		hypothesis pillow pytest pytest-timeout pytest-xdist scipy tensorboard trustme
 	touch $@

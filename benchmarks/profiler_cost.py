@@ -18,13 +18,14 @@ import psutil
 import torch
 
 from stepwatch import DistProfiler, ScheduledProfiler
+from tests.callbacks.profiling import begin
 
 ACTIVE = 3
 
 
 def outside_a_window(root, calls):
     profiler = DistProfiler(skip_first=10**12, output_dir=root)
-    profiler.begin_run(framework="benchmark")
+    begin(profiler)
     best = {}
     for _ in range(5):
         for name, callback in (("empty callback", pl.Callback()), ("DistProfiler", profiler)):
@@ -62,8 +63,8 @@ def one_window(step, level, root):
     written = []
     options = {"skip_first": 3, "warmup": 1, "active": ACTIVE, "on_trace_ready": written.append}
     profiler = ScheduledProfiler(level=level, output_dir=root, **options)
-    profiler.begin_run(framework="benchmark")
-    times = [(timed(step), timed(profiler.mark_step, done + 1)) for done in range(4 + ACTIVE)]
+    begin(profiler)
+    times = [(timed(step), timed(profiler.end_batch)) for _ in range(4 + ACTIVE)]
     profiler.end_run()
     steps, boundaries = zip(*times, strict=True)
     outside, inside = statistics.median(steps[:3]), statistics.median(steps[4:])
@@ -86,11 +87,11 @@ def many_windows(root, windows):
     step, written = transformer_step(1), []
     options = {"skip_first": 0, "warmup": 1, "active": 1, "repeat": 0, "keep_last": 2}
     profiler = ScheduledProfiler(on_trace_ready=written.append, output_dir=root, **options)
-    profiler.begin_run(framework="benchmark")
+    begin(profiler)
     resident = []
-    for done in range(2 * windows):
+    for _ in range(2 * windows):
         step()
-        profiler.mark_step(done + 1)
+        profiler.end_batch()
         resident.append(psutil.Process().memory_info().rss / 1e6)
     profiler.end_run()
     kept = len(os.listdir(Path(root, "traces")))

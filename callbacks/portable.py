@@ -19,29 +19,35 @@ from ..common.log import warn_once
 
 _P = TypeVar("_P", bound="Portable")
 
-# Lightning and Keras attach these to a callback, and each leads to the whole model.
-_ATTACHED_BY_FRAMEWORKS = ("log", "log_dict", "_model")
-
 
 class Portable:
     """Makes a callback safe to pickle and copy at any moment.
 
-    A subclass names its attributes: those in `_live` are None in a copy, and those in
-    `_user_callables` hold a function of the user's, or a tuple of them. A copy shares such
-    functions. A pickle carries them, or leaves one out with a warning.
+    Each class names its own attributes: those in `_live` belong to one run, and a copy has the
+    class's values for them. Those in `_user_callables` hold a function of the user's, or a tuple
+    of them. A copy shares such functions. A pickle carries them, or leaves one out with a warning.
     """
 
     _live: ClassVar[tuple[str, ...]] = ()
     _user_callables: ClassVar[tuple[str, ...]] = ()
 
-    def _portable_state(self) -> dict[str, Any]:
-        state = {k: v for k, v in vars(self).copy().items() if k not in _ATTACHED_BY_FRAMEWORKS}
-        if "_model" in vars(self):
-            state["_model"] = None
-        return state | dict.fromkeys(self._live)
+    def _forget_run(self) -> None:
+        for kind in type(self).__mro__:
+            for name in vars(kind).get("_live", ()):
+                vars(self).pop(name, None)
+
+    def __copy__(self: _P) -> _P:
+        twin = type(self).__new__(type(self))
+        # Lightning attaches `log` and `log_dict`, and Keras `_model`. Each leads to the model.
+        state = vars(self).copy()
+        vars(twin).update({k: v for k, v in state.items() if k not in ("log", "log_dict")})
+        if "_model" in state:
+            vars(twin)["_model"] = None
+        twin._forget_run()
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        state = self._portable_state()
+        state = vars(self.__copy__())
         for name in self._user_callables:
             value = state[name]
             if isinstance(value, tuple):
@@ -56,15 +62,10 @@ class Portable:
             if isinstance(state[name], tuple):
                 vars(self)[name] = tuple(item for item in state[name] if item is not None)
 
-    def __copy__(self: _P) -> _P:
-        twin = type(self).__new__(type(self))
-        vars(twin).update(self._portable_state())
-        return twin
-
     def __deepcopy__(self: _P, memo: dict[int, Any]) -> _P:
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        for name, value in self._portable_state().items():
-            vars(twin)[name] = value if name in self._user_callables else copy.deepcopy(value, memo)
+        twin = memo[id(self)] = self.__copy__()
+        for name in vars(twin).keys() - self._user_callables:
+            vars(twin)[name] = copy.deepcopy(vars(twin)[name], memo)
         return twin
 
 
@@ -88,7 +89,7 @@ def _pack(name: str, function: Any) -> Any:
         try:
             pickler.dump(function)
         except Exception as error:  # noqa: BLE001
-            _warn_dropped(name, f"cannot be pickled ({type(error).__name__}: {error})")
+            _warn_dropped(name, "pickled", error)
             return None
         return _Packed(name, buffer.getvalue(), pickler.shared)
     # Left to the caller's pickler, a bound method stays bound to the copy of its own object.
@@ -96,15 +97,17 @@ def _pack(name: str, function: Any) -> Any:
 
 
 def _unpack(name: str, payload: bytes, shared: list[Any]) -> Any:
+    loader = dill.Unpickler(io.BytesIO(payload))
+    loader.persistent_load = shared.__getitem__
     try:
-        return _Loader(payload, shared).load()
+        return loader.load()
     except Exception as error:  # noqa: BLE001
-        _warn_dropped(name, f"cannot be loaded ({type(error).__name__}: {error})")
+        _warn_dropped(name, "loaded", error)
         return None
 
 
-def _warn_dropped(name: str, why: str) -> None:
-    warn_once(f"{name} {why}; the copy runs without it")
+def _warn_dropped(name: str, how: str, error: Exception) -> None:
+    warn_once(f"{name} cannot be {how} ({type(error).__name__}: {error}); the copy runs without it")
 
 
 def _is_shared(value: object) -> bool:
@@ -145,12 +148,3 @@ class _ByValue(dill.Pickler):  # type: ignore[misc]
             return None
         self.shared.append(value)
         return len(self.shared) - 1
-
-
-class _Loader(dill.Unpickler):  # type: ignore[misc]
-    def __init__(self, payload: bytes, shared: list[object]) -> None:
-        super().__init__(io.BytesIO(payload))
-        self._shared = shared
-
-    def persistent_load(self, index: int) -> object:
-        return self._shared[index]

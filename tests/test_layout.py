@@ -6,6 +6,8 @@ import re
 import pytest
 
 import stepwatch
+from stepwatch.callbacks import DistProfiler, TimeMonitor
+from stepwatch.callbacks.loop_events import LoopEvents
 from tests.support.ranks import ROOT, run_python
 
 TOP_TO_BOTTOM = [
@@ -47,6 +49,27 @@ def test_a_folder_imports_only_folders_below_it(folder):
 def test_only_adapters_import_a_framework(folder):
     banned = FRAMEWORKS | ({"torch"} if folder in ("analysis", "reports") else set())
     assert [(path, parts) for path, parts in imports_of(folder) if parts[0] in banned] == []
+
+
+def test_adapters_use_only_loop_events():
+    def names(callback):
+        return {*dir(callback)} - {*dir(object)}
+
+    beyond = names(TimeMonitor()) | names(DistProfiler())
+    beyond -= {name for name in names(LoopEvents) if not name.startswith("_")}
+    beyond -= {name for name in beyond if name.startswith(("on_", "__"))}
+    beyond |= {"tracker", "recorder", "plans", "windows"}
+    used = [
+        (path.relative_to(ROOT), node.lineno, node.attr)
+        for path in (ROOT / "integrations").glob("*/*.py")
+        if path.parent.name != "sinks"
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and node.attr in beyond
+        if ast.unparse(node.value) not in ("args", "trainer")  # The frameworks' own objects.
+    ]
+    assert used == []
+    internals = {"monitored_run", "profiler_run", "tracker", "recorder"}
+    assert [each for each in imports_of("integrations") if internals & {*each[1]}] == []
 
 
 def test_setuptools_is_told_of_every_package():

@@ -1,4 +1,4 @@
-"""What every TimeMonitor is: its arguments, its readings, and the calls that adapters make."""
+"""What every TimeMonitor is: its arguments, its readings, and what it does at a loop's events."""
 
 from __future__ import annotations
 
@@ -12,27 +12,27 @@ from ...common.arguments import number, optional_callable, optional_folder, whol
 from ...common.guard import guarded
 from ...formats.progress import Progress, State
 from ...formats.stall_report import StallReport
+from ...formats.version import FORMAT
 from ...runtime.progress.plan import LoopPosition, Plan
+from ...runtime.progress.platform_sinks import sinks_from_environment
 from ...runtime.progress.sink_worker import Sink
 from ...runtime.progress.tracker import Readings, Tracker
 from ...runtime.pytorch.model_hooks import watch_model
+from ...runtime.run.loop import Loop
 from ...runtime.run.run import open_run
 from ...runtime.stalls.watch import check_on_stall
 from ...runtime.steps import phases
 from ...runtime.steps.recorder import Recorder
-from ..portable import Portable
+from ..loop_events import LoopEvents, RunSetup
 from .monitored_run import MonitoredRun, close_abandoned_runs
 
 _STEPS_BEFORE_FIRST_LINE = 5
 _NEVER = 1 << 29
+_MARKS = ("enter", "begin_wait", "end_wait")
 _EVALUATION_PHASES = {"test": phases.TEST, "predict": phases.PREDICT}
 
 
-def _ignore(_: object) -> None:
-    pass
-
-
-class BaseMonitor(Portable):
+class BaseMonitor(LoopEvents):
     """Progress, ETA, hangs and stragglers of a training job.
 
     Args:
@@ -52,8 +52,13 @@ class BaseMonitor(Portable):
     """
 
     _user_callables = ("update_progress_callback", "sinks", "on_stall")
-    _live: ClassVar[tuple[str, ...]] = ("_run",)
+    times_phases = True
+    _live: ClassVar[tuple[str, ...]] = (*_MARKS, "_end_step", "_fetch_phase", "_until_wake")
     _clock: Callable[[], float] | None = None
+    _end_step: Callable[[int], None] | None = None
+    _until_wake = _NEVER
+    _fetch_phase = phases.DATA
+    _first_line_is_due = False
 
     def __init__(
         self,
@@ -97,8 +102,15 @@ class BaseMonitor(Portable):
         )
         self.output_dir = optional_folder("output_dir", output_dir)
         self._run: MonitoredRun | None = None
-        self._kept = Readings(self._progress_before_a_run())
-        vars(self).update(_IDLE)
+        train_steps = self.num_epoch * self.num_train_steps
+        steps = train_steps + self.num_epoch * self.num_val_steps + self.num_test_steps
+        before_a_run = Progress(
+            percent=0.0,
+            train_steps=train_steps or None,
+            epochs=self.num_epoch or None,
+            steps=steps if train_steps else None,
+        )
+        self._kept = Readings(before_a_run)
 
     # Steps below are batches of training, validation and test together.
 
@@ -142,8 +154,7 @@ class BaseMonitor(Portable):
     @property
     def is_training(self) -> bool:
         """True during a fit, except in its validations."""
-        run = self._open_run
-        return run is not None and run.tracker.trains and self._evaluating is None
+        return self.stage == "fit" and self.evaluating is None
 
     def is_stalling(self) -> bool:
         return self._run is not None and self._run.is_stalling()
@@ -157,88 +168,70 @@ class BaseMonitor(Portable):
         run = self._run
         return run if run is not None and run.final is None else None
 
-    def _progress_before_a_run(self) -> Progress:
-        train_steps = self.num_epoch * self.num_train_steps
-        steps = train_steps + self.num_epoch * self.num_val_steps + self.num_test_steps
-        return Progress(
-            percent=0.0,
-            train_steps=train_steps or None,
-            epochs=self.num_epoch or None,
-            steps=steps if train_steps else None,
-        )
-
-    def _portable_state(self) -> dict[str, Any]:
-        return super()._portable_state() | _IDLE | {"_kept": self._read()}
-
-    # What follows is for adapters. No call raises, and outside a run none does anything.
-
-    _enter: Callable[[str], None]
-    _end_step: Callable[[int], None]
-    _until_due: int
-    _fetch_phase: str
-    _evaluating: str | None
-    _first_line_is_due: bool
+    def __copy__(self) -> BaseMonitor:
+        twin = super().__copy__()
+        twin._run, twin._kept = None, self._read()
+        return twin
 
     @guarded
-    def begin_run(
-        self,
-        plan: Plan | None,
-        *,
-        framework: str,
-        stage: str = "fit",
-        start: LoopPosition | None = None,
-        root: str | os.PathLike[str] | None = None,
-        rank: int | None = None,
-        world_size: int | None = None,
-        device: Any = None,
-        model: Any = None,
-        mark_phases: bool = False,
-        after_backward: str = phases.OTHER,
-        still_running: Callable[[], bool] | None = None,
-        sinks: Iterable[Sink] = (),
-        steps_before: int = 0,
-    ) -> None:
-        """`sinks` are the platform's. Without a plan, give it to `set_plan` once it is known."""
+    def begin_run(self, loop: Loop, setup: RunSetup) -> None:
         self.end_run("failed")
-        close_abandoned_runs()
+        self.end_abandoned_runs()
         recorder = Recorder(self._clock or time.monotonic)
-        if device is not None:
-            recorder.use_device(device)
+        if setup.device is not None:
+            recorder.use_device(setup.device)
         run = open_run(
-            self, root=root, output_dir=self.output_dir, rank=rank, world_size=world_size
+            self,
+            root=loop.root,
+            output_dir=self.output_dir,
+            rank=loop.rank,
+            world_size=loop.world_size,
         )
         recorder.may_fold = run.world_size == 1
         histories = self.step_history, self.epoch_history
-        tracker = Tracker(recorder, stage, run.id, *histories, steps_before)
-        self._run = monitored = MonitoredRun(self, run, recorder, tracker, still_running)
-        monitored.undo.callback(vars(self).update, _IDLE)
-        monitored.start(stage, framework, sinks)
-        self._enter, self._end_step = recorder.enter, recorder.end_step
-        self._until_due, self._first_line_is_due = _STEPS_BEFORE_FIRST_LINE, True
-        if stage != "fit":
-            self._evaluating = _EVALUATION_PHASES.get(stage, phases.VALIDATION)
-        if model is not None and stage == "fit":
-            monitored.undo.callback(
-                watch_model(recorder, model, mark_phases=mark_phases, after_backward=after_backward)
+        tracker = Tracker(recorder, loop.stage, run.id, *histories, setup.steps_before)
+        self._run = monitored = MonitoredRun(self, run, recorder, tracker, loop.still_running)
+        monitored.undo.callback(self._forget_run)
+        self.stage, self.undo = loop.stage, monitored.undo
+        sinks = sinks_from_environment(self.sinks, setup.served_platforms)
+        monitored.start(loop.stage, loop.framework, sinks)
+        self.leads, self.is_logging_rank = monitored.leads, monitored.is_logging_rank
+        # These events become the recorder's own methods, so that a mark costs a single call.
+        vars(self).update({name: getattr(recorder, name) for name in _MARKS})
+        self._end_step = recorder.end_step
+        self._until_wake, self._first_line_is_due = _STEPS_BEFORE_FIRST_LINE, True
+        if loop.stage != "fit":
+            self.evaluating = _EVALUATION_PHASES.get(loop.stage, phases.VALIDATION)
+        elif setup.model is not None:
+            unhook = watch_model(
+                recorder,
+                setup.model,
+                mark_phases=setup.mark_phases,
+                after_backward=setup.after_backward,
             )
-        if plan is not None:
-            self.set_plan(plan, start)
+            monitored.undo.callback(unhook)
 
     @guarded
-    def set_plan(self, plan: Plan, start: LoopPosition | None = None) -> None:
-        """Give or replace the plan. `start` is where a resumed run begins."""
+    def begin_training(self, start: LoopPosition, learned: object = None) -> None:
+        if run := self._open_run:
+            run.tracker.begin_training(start)
+            if isinstance(learned, dict) and learned.get("format") == FORMAT:
+                run.tracker.plans.restore_lengths(learned)
+
+    @guarded
+    def set_plan(self, plan: Plan) -> None:
         if run := self._open_run:
             given = {
                 "epochs": self.num_epoch,
                 "epoch_steps": self.num_train_steps,
                 "val_steps": self.num_val_steps,
             }
-            if not run.tracker.trains:
+            if self.stage != "fit":
                 by_phase = {phases.VALIDATION: self.num_val_steps, phases.TEST: self.num_test_steps}
-                given = {"test_steps": by_phase.get(self._evaluating or "", 0)}
+                given = {"test_steps": by_phase.get(self.evaluating or "", 0)}
             is_first = run.tracker.plans.plan is None
             overrides: dict[str, Any] = {name: count for name, count in given.items() if count}
-            run.tracker.set_plan(replace(plan, **overrides), start)
+            run.tracker.set_plan(replace(plan, **overrides))
             if is_first:
                 run.send_first()
 
@@ -247,119 +240,111 @@ class BaseMonitor(Portable):
         if run := self._run:
             run.close(state)
             self._kept, self._run = run.read(), None
+        self._forget_run()
+
+    @guarded
+    def end_abandoned_runs(self) -> None:
+        close_abandoned_runs()
 
     @guarded
     def begin_epoch(self, epoch: int, epoch_step: int = 0) -> None:
-        """`epoch` counts from 0. `epoch_step` is the number of its batches done before a resume."""
         if run := self._open_run:
             # The first epoch may find its loader started, so it says nothing about later ones.
             is_first = run.tracker.train_step == run.tracker.plans.start.step
-            self._stay_in(phases.TRAINING_START if is_first else phases.EPOCH_START)
+            self.stay_in(phases.TRAINING_START if is_first else phases.EPOCH_START)
             self._fetch_phase = phases.DATA if is_first else phases.FIRST_FETCH
             run.tracker.begin_epoch(epoch, epoch_step)
 
     @guarded
     def end_epoch(self, whole: bool = True) -> None:
-        """An epoch that a limit cut short is not `whole`, and its length is not learned."""
         if run := self._open_run:
-            self._stay_in(phases.EPOCH_END)
+            self.stay_in(phases.EPOCH_END)
             run.tracker.end_epoch(whole)
 
-    def enter(self, phase: str) -> None:
-        self._enter(phase)
-
-    def begin_fetch(self) -> None:
-        self._enter(self._fetch_phase)
-
-    def begin_batch(self) -> None:
-        self._enter(phases.FORWARD)
+    def begin_fetch(self, only_after: str | None = None) -> None:
+        if only_after is None or (self._run and self._run.recorder.phase_now == only_after):
+            self.enter(self._fetch_phase)
 
     def end_batch(self, count: int = 1, then: str = phases.DATA) -> None:
-        if count > 0:
+        if count > 0 and self._end_step:
             self._end_step(count)
-        self._enter(then)
+        self.enter(then)
         self._fetch_phase = phases.DATA
-        self._until_due -= count
-        if self._until_due <= 0:
-            self._on_due()
+        self._until_wake -= count
+        if self._until_wake <= 0:
+            self._wake()
 
     @guarded
     def begin_validation(self, sanity: bool = False) -> None:
         run = self._open_run
         if run and run.tracker.trains:
             self.end_validation()
-            self._evaluating = phases.SANITY_CHECK if sanity else phases.VALIDATION
-            self._stay_in(phases.SANITY_CHECK if sanity else phases.VALIDATION_START)
+            self.evaluating = phases.SANITY_CHECK if sanity else phases.VALIDATION
+            self.stay_in(phases.SANITY_CHECK if sanity else phases.VALIDATION_START)
             run.tracker.begin_round(run.recorder.position().since, sanity)
 
     def end_eval_batch(self, count: int = 1, then: str | None = None) -> None:
-        run, phase = self._run, self._evaluating
+        run, phase = self._run, self.evaluating
         if run is None or phase is None or count < 1:
             return
         run.tracker.evaluated.append((count, run.recorder.clock()))
         if phase is not phases.SANITY_CHECK:
-            self._enter(then or phase)
+            self.enter(then or phase)
         if not run.tracker.trains:
-            self._until_due -= count
-            if self._until_due <= 0:
-                self._on_due()
+            self._until_wake -= count
+            if self._until_wake <= 0:
+                self._wake()
 
     @guarded
     def end_validation(self) -> None:
-        run, phase = self._open_run, self._evaluating
+        run, phase = self._open_run, self.evaluating
         if run and run.tracker.trains and phase is not None:
-            self._evaluating = None
+            self.evaluating = None
             is_sanity = phase is phases.SANITY_CHECK
-            self._stay_in(phases.TRAINING_START if is_sanity else phases.VALIDATION_END)
+            self.stay_in(phases.TRAINING_START if is_sanity else phases.VALIDATION_END)
             run.tracker.end_round()
 
-    def begin_checkpoint(self) -> None:
-        """The checkpoint lasts until the next mark."""
-        self._stay_in(phases.CHECKPOINT)
-
-    def begin_wait(self) -> None:
-        """This rank now waits for others, until `end_wait` or the next mark."""
-        if run := self._run:
-            run.recorder.begin_wait()
-
-    def end_wait(self) -> None:
-        if run := self._run:
-            run.recorder.end_wait()
-
     @guarded
-    def _stay_in(self, phase: str) -> None:
+    def stay_in(self, phase: str) -> None:
+        phase = self._fetch_phase if phase == phases.DATA else phase
         # Entering twice would split one long stay in two, and the short part would become usual.
         if (run := self._open_run) and run.recorder.phase_now != phase:
-            self._enter(phase)
+            self.enter(phase)
             if not phases.is_regular(phase):
                 run.recorder.before_pause()
 
+    def wake_after(self, batches: int) -> None:
+        self._until_wake = min(self._until_wake, batches)
+
+    def steps_done(self) -> int:
+        return self._run.tracker.train_step if self._run else 0
+
+    def expected_epoch_steps(self, declared: int | None) -> int | None:
+        if self._run is None:
+            return declared
+        length = self._run.tracker.plans.epoch_length
+        length.declare(self.num_train_steps or declared)
+        return length.expected()
+
+    def learned(self) -> dict[str, Any] | None:
+        run = self._open_run
+        return {"format": FORMAT, **run.tracker.plans.lengths()} if run else None
+
     def figures(self) -> dict[str, float]:
-        """Numbers for the framework's logger. Empty on other ranks, and for a second monitor."""
         run = self._open_run
         return (run.figures() or {}) if run else {}
 
     @guarded
-    def _on_due(self) -> None:
-        """Runs when `_until_due` more batches have ended."""
-        self._until_due = _NEVER
+    def _wake(self) -> None:
+        self._until_wake = _NEVER
         if self._first_line_is_due and (run := self._open_run):
             to_go = _STEPS_BEFORE_FIRST_LINE - run.tracker.batches_seen
             if to_go > 0:
-                self._until_due = to_go
+                self._until_wake = to_go
             else:
                 self._first_line_is_due = False
                 run.log_soon()
-
-
-_IDLE: dict[str, Any] = {
-    "_enter": _ignore,
-    "_end_step": _ignore,
-    "_until_due": _NEVER,
-    "_fetch_phase": phases.DATA,
-    "_evaluating": None,
-    "_first_line_is_due": False,
-}
+        self.on_wake()
 
 
 def _check_sinks(sinks: object) -> tuple[Sink, ...]:

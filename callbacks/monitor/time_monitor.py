@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ...runtime.progress.plan import Plan
+from ...runtime.run.loop import Loop
+from ..loop_events import RunSetup
 from .base import BaseMonitor
 
 
@@ -16,8 +18,8 @@ class TimeMonitor(BaseMonitor):
     """
 
     def on_train_begin(self, logs: Any = None) -> None:
-        plan = Plan(val_steps=self.num_val_steps, test_steps=self.num_test_steps)
-        self.begin_run(plan, framework="calls")
+        self.begin_run(Loop(owner=self, framework="calls"), RunSetup())
+        self.set_plan(Plan(test_steps=self.num_test_steps))
 
     def on_train_end(self, logs: Any = None) -> None:
         self.end_validation()
@@ -33,7 +35,7 @@ class TimeMonitor(BaseMonitor):
         self.end_epoch()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if self._run is None or self._evaluating:
+        if self.stage is None or self.evaluating:
             self._keep_training()
         self.begin_batch()
 
@@ -41,35 +43,35 @@ class TimeMonitor(BaseMonitor):
         self.end_batch()
 
     def on_test_begin(self, logs: Any = None) -> None:
-        if self._run is None:
+        if self.stage is None:
             last = self.progress
             follows_training = last.run_id and last.stage == "fit" and not last.ended
             before = last.step if follows_training else 0
-            self.begin_run(
-                Plan(test_steps=None), framework="calls", stage="test", steps_before=before
-            )
+            loop = Loop(owner=self, framework="calls", stage="test")
+            self.begin_run(loop, RunSetup(steps_before=before))
+            self.set_plan(Plan(test_steps=None))
         else:
             self.begin_validation()
 
     def on_test_end(self, logs: Any = None) -> None:
-        if self._run is not None and not self._run.tracker.trains:
+        if self.stage == "test":
             self.end_run()
         self.end_validation()
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if not self._evaluating and (self._run is not None or not self.progress.ended):
+        if not self.evaluating and (self.stage is not None or not self.progress.ended):
             self.on_test_begin()
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
         self.end_eval_batch()
         # These callers need not say when a test ends.
-        if self._run is not None and not self._run.tracker.trains:
+        if self.stage == "test":
             progress = self.progress
             if progress.step == progress.steps:
                 self.end_run()
 
     def _keep_training(self) -> None:
-        if self._run is None or not self._run.tracker.trains:
+        if self.stage != "fit":
             self.end_run()
             self.on_train_begin()
         self.end_validation()

@@ -9,16 +9,20 @@ from typing import Any, ClassVar
 from ...common import arguments
 from ...common.guard import guarded, report_fault
 from ...common.log import warn, warn_once
+from ...formats.progress import State
 from ...runtime.profiling import settings
 from ...runtime.profiling.exchange import SummaryTransport
 from ...runtime.profiling.schedule import Schedule
+from ...runtime.progress.plan import LoopPosition
 from ...runtime.ranks.store import rank_and_world_size
+from ...runtime.run.loop import Loop
 from ...runtime.run.run import Run, open_run
-from ..portable import Portable
+from ...runtime.steps import phases
+from ..loop_events import LoopEvents, RunSetup
 from .profiler_run import ProfilerRun
 
 
-class ScheduledProfiler(Portable):
+class ScheduledProfiler(LoopEvents):
     """Records windows of training steps on every rank: on a schedule, or when triggered.
 
     Args:
@@ -44,7 +48,10 @@ class ScheduledProfiler(Portable):
         output_dir: The run folder, as a path or an fsspec URL.
     """
 
-    _live = ("_profiling",)
+    _live: ClassVar[tuple[str, ...]] = ("_loop", "_profiling")
+    _loop: Loop | None = None
+    _profiling: ProfilerRun | None = None
+    _done = 0
     _user_callables = ("on_trace_ready",)
     _analyses: ClassVar[bool] = False
 
@@ -124,72 +131,85 @@ class ScheduledProfiler(Portable):
             output_dir=arguments.optional_folder("output_dir", output_dir),
         )
         self.on_trace_ready = arguments.optional_callable("on_trace_ready", on_trace_ready)
-        self._profiling: ProfilerRun | None = None
 
     @guarded
-    def begin_run(
-        self,
-        *,
-        framework: str,
-        root: str | os.PathLike[str] | None = None,
-        rank: int | None = None,
-        world_size: int | None = None,
-        step: int = 0,
-        unavailable: str | None = None,
-        still_running: Callable[[], bool] | None = None,
-    ) -> None:
-        """For adapters: training begins on this thread, with `step` batches already done.
+    def begin_run(self, loop: Loop, setup: RunSetup) -> None:
+        self.end_run("failed")
+        self.stage, reason = loop.stage, setup.why_no_traces
+        if reason is None:
+            self._loop = loop
+        elif loop.stage == "fit" and not (
+            rank_and_world_size()[0] if loop.rank is None else loop.rank
+        ):
+            warn_once(f"{type(self).__name__} records nothing in {loop.framework}: {reason}")
 
-        `unavailable` says why nothing can be recorded. `still_running` is for frameworks that
-        have no hook for an exception.
-        """
-        self.end_run(failed=True)
-        if unavailable:
-            if not (rank_and_world_size()[0] if rank is None else rank):
-                warn_once(f"{type(self).__name__} records nothing in {framework}: {unavailable}")
+    @guarded
+    def begin_training(self, start: LoopPosition, learned: object = None) -> None:
+        """Only now is the run joined, since the schedule counts from `start`."""
+        loop, self._loop, self._done = self._loop, None, start.step
+        if loop is None:
             return
         output_dir = self._settings.output_dir
-        run = open_run(self, root=root, output_dir=output_dir, rank=rank, world_size=world_size)
-        self._profiling = ProfilerRun(
-            run, self._settings, step, self.on_trace_ready, self._make_courier, still_running
+        run = open_run(
+            self, root=loop.root, output_dir=output_dir, rank=loop.rank, world_size=loop.world_size
         )
-        self.mark_step(step)
+        self._profiling = ProfilerRun(
+            run,
+            self._settings,
+            start.step,
+            self.on_trace_ready,
+            self._make_courier,
+            loop.still_running,
+        )
+        self.undo = self._profiling.undo
+        self.end_batch(0)
 
-    def mark_step(self, done: int) -> None:
-        """For adapters: `done` batches are finished, counted from the run's very start."""
+    def end_batch(self, count: int = 1, then: str = phases.DATA) -> None:
         profiling = self._profiling
         if profiling is not None:
+            self._done += count
             try:
-                profiling.mark_step(done)
+                profiling.mark_step(self._done)
             except Exception as error:  # noqa: BLE001  (too hot for @guarded)
                 report_fault("profiling", error)
 
-    @guarded
-    def leave_out(self, begins: bool) -> None:
-        """For adapters: work that is no training begins or ends. The next step ends it too."""
-        if self._profiling is not None:
-            self._profiling.windows.leave_out(begins)
+    def begin_epoch(self, epoch: int, epoch_step: int = 0) -> None:
+        self._leave_out(False)
 
-    def call_left_out(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """For adapters: call `work`, which is no training."""
-        self.leave_out(True)
-        try:
-            return work(*args, **kwargs)
-        finally:
-            self.leave_out(False)
+    def end_epoch(self, whole: bool = True) -> None:
+        self._leave_out(True)
+
+    def begin_validation(self, sanity: bool = False) -> None:
+        self.evaluating = phases.VALIDATION
+        self._leave_out(True)
+
+    def end_validation(self) -> None:
+        self.evaluating = None
+        self._leave_out(False)
+
+    def begin_checkpoint(self) -> None:
+        self._leave_out(True)
+
+    def end_checkpoint(self) -> None:
+        self._leave_out(False)
 
     @guarded
-    def stop_recording(self) -> None:
-        """For adapters: no more steps come. What an open window holds is kept."""
+    def end_training(self) -> None:
         if self._profiling is not None:
             self._profiling.windows.stop()
 
     @guarded
-    def end_run(self, failed: bool = False) -> None:
-        """For adapters: wait, for a bounded time, until the run's traces are dealt with."""
-        profiling, self._profiling = self._profiling, None
+    def end_run(self, state: State = "finished") -> None:
+        profiling = self._profiling
+        self._forget_run()
         if profiling is not None:
-            profiling.end(failed)
+            profiling.end(state != "finished")
+
+    @guarded
+    def _leave_out(self, begins: bool) -> None:
+        """Work that is no training begins or ends. The next step's end ends it too."""
+        if self._profiling is not None:
+            self._profiling.windows.leave_out(begins)
 
     def _make_courier(self, run: Run, name: str) -> SummaryTransport | None:
         return None

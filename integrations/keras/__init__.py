@@ -1,6 +1,5 @@
 """stepwatch for Keras 3: `model.fit(x, y, callbacks=[TimeMonitor(), DistProfiler()])`."""
 
-from ._monitor import TimeMonitor
-from ._profiler import DistProfiler, ScheduledProfiler
+from ._callbacks import DistProfiler, ScheduledProfiler, TimeMonitor
 
 __all__ = ["DistProfiler", "ScheduledProfiler", "TimeMonitor"]

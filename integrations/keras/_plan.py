@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
 
-from ...callbacks.liveness import frame_liveness
+from ...common.frames import find_call
 from ...common.log import warn_once
 from ...runtime.progress.plan import LoopPosition, Plan
-from .._callers import calling_locals
 from .._lengths import length_of
 
 _DEFAULT_BATCH_SIZE = 32
@@ -55,7 +54,7 @@ class Passes:
 def passes_of(function: str, model: Any, params: Mapping[str, Any] | None) -> Passes:
     """Of the data that the calling `fit`, `evaluate` or `predict` goes through."""
     per_execution = getattr(model, "steps_per_execution", None) or 1
-    called, variables = calling_locals("keras", function)
+    called, variables, _ = find_call(function, package="keras")
     iterator: Any = variables.get("epoch_iterator")
     if hasattr(iterator, "data_adapter") and hasattr(iterator, "steps_per_epoch"):
         return Passes(iterator.steps_per_epoch, iterator.data_adapter.num_batches, per_execution)
@@ -64,22 +63,13 @@ def passes_of(function: str, model: Any, params: Mapping[str, Any] | None) -> Pa
     return Passes(None, (params or {}).get("steps"), per_execution)
 
 
-def liveness_of(function: str) -> Callable[[], bool] | None:
-    """None in a custom loop that calls the hooks itself, whatever its functions are named."""
-    return frame_liveness(function) if calling_locals("keras", function)[0] else None
-
-
-def first_step(passes: Passes, first_epoch: int) -> int:
-    return passes.total(first_epoch) or 0
-
-
 def training_plan(
     passes: Passes, params: Mapping[str, Any] | None, first_epoch: int
 ) -> tuple[Plan, LoopPosition]:
-    _, fit = calling_locals("keras", "fit")
+    fit = find_call("fit", package="keras").variables
     epochs = fit.get("epochs") or (params or {}).get("epochs")
     plan = Plan(epochs, passes.longest, val_steps=_validation_length(fit, passes.per_execution))
-    start = LoopPosition(first_step(passes, first_epoch), first_epoch)
+    start = LoopPosition(passes.total(first_epoch) or 0, first_epoch)
     if epochs is None:
         return plan, start
     if passes.batches and passes.batches % (passes.longest or 1):

@@ -1,6 +1,5 @@
 """The callbacks for a Lightning Trainer, of `lightning.pytorch` or of `pytorch_lightning`."""
 
-from ._monitor import TimeMonitor
-from ._profiler import DistProfiler, ScheduledProfiler
+from ._callbacks import DistProfiler, ScheduledProfiler, TimeMonitor
 
 __all__ = ["DistProfiler", "ScheduledProfiler", "TimeMonitor"]

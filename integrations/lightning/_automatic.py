@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
-from ._monitor import TimeMonitor
+from ...common.frames import find_call
+from ._callbacks import TimeMonitor
 
 
 class AutomaticTimeMonitor(TimeMonitor):
@@ -17,21 +17,11 @@ class AutomaticTimeMonitor(TimeMonitor):
 
 
 def monitors_to_add() -> list[object]:
-    return (
-        []
-        if _holds_a_monitor(_callbacks_of_the_trainer_being_built())
-        else [AutomaticTimeMonitor()]
-    )
+    # Lightning gives a factory no arguments. If no Trainer is found, `setup` still sees to it.
+    connector = find_call("on_trainer_init").variables.get("self")
+    callbacks = getattr(getattr(connector, "trainer", None), "callbacks", [])
+    return [] if _holds_a_monitor(callbacks) else [AutomaticTimeMonitor()]
 
 
 def _holds_a_monitor(callbacks: list[object]) -> bool:
     return any(isinstance(callback, TimeMonitor) for callback in callbacks)
-
-
-def _callbacks_of_the_trainer_being_built() -> list[object]:
-    """Lightning gives a factory no arguments. If this finds nothing, `setup` still sees to it."""
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "on_trainer_init":
-        frame = frame.f_back
-    trainer = getattr(frame and frame.f_locals.get("self"), "trainer", None)
-    return list(getattr(trainer, "callbacks", ()))

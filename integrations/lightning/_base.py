@@ -32,12 +32,3 @@ class LightningCallback(_Callback):
             if callback_class not in LightningCallback.__bases__:
                 LightningCallback.__bases__ += (callback_class,)
         return object.__new__(cls)
-
-
-def run_place(trainer: Any) -> dict[str, Any]:
-    """The `root`, `rank` and `world_size` of a Trainer's run."""
-    return {
-        "root": trainer.default_root_dir,
-        "rank": trainer.global_rank,
-        "world_size": trainer.world_size,
-    }

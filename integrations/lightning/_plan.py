@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sized
-from contextlib import suppress
 from typing import Any
 
 from ...runtime.progress.plan import LoopPosition, Plan, steps_for_updates
+from .._lengths import length_of
 
 
-def place_of(trainer: Any) -> LoopPosition:
+def position_of(trainer: Any) -> LoopPosition:
     """Where training stands when it, or an epoch, is about to begin."""
     loop = trainer.fit_loop.epoch_loop
     batches = loop.batch_progress
@@ -140,11 +139,10 @@ def _validation_steps(trainer: Any) -> int | None:
     # Lightning has not set validation up yet. Loaders that were passed to fit can be measured.
     loaders = loop._data_source.instance
     loaders = loaders if isinstance(loaders, list | tuple) else [loaders]
-    if all(isinstance(loader, Sized) and hasattr(loader, "dataset") for loader in loaders):
-        with suppress(TypeError, NotImplementedError):
-            lengths = [_share_of_this_rank(trainer, loader) for loader in loaders]
-            return sum(min(n, limit) if isinstance(limit, int) else int(n * limit) for n in lengths)
-    return None
+    if not all(hasattr(each, "dataset") and length_of(each) is not None for each in loaders):
+        return None
+    lengths = [_share_of_this_rank(trainer, loader) for loader in loaders]
+    return sum(min(n, limit) if isinstance(limit, int) else int(n * limit) for n in lengths)
 
 
 def _share_of_this_rank(trainer: Any, loader: Any) -> int:
@@ -155,9 +153,8 @@ def _share_of_this_rank(trainer: Any, loader: Any) -> int:
 
 
 def _time_limit(trainer: Any) -> tuple[float | None, float]:
-    if trainer.current_epoch < (trainer.min_epochs or 0):
-        return None, 0.0
-    if trainer.global_step < (trainer.min_steps or 0):
+    min_epochs, min_steps = trainer.min_epochs or 0, trainer.min_steps or 0
+    if trainer.current_epoch < min_epochs or trainer.global_step < min_steps:
         return None, 0.0
     for callback in trainer.callbacks:
         is_timer = hasattr(callback, "time_remaining") and hasattr(callback, "time_elapsed")

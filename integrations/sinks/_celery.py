@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...formats.progress import Progress
+from ...runtime.progress.sink_errors import SinkError
 from ._client import ClientSink
-from ._errors import SinkError
 from ._secret import Secret
 
 
@@ -27,10 +27,6 @@ class CelerySink(ClientSink[_Task]):
 
     _module = "celery"
     _nowhere = "CelerySink is not inside a task that a Celery worker runs"
-
-    def open(self) -> None:
-        super().open()
-        self._client = None
 
     def _find_target(self) -> _Task | None:
         from celery import current_task as task

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Generic, TypeVar
 
 from ...formats.progress import Progress
-from ._errors import SinkError, call_privately
+from ...runtime.progress.sink_errors import SinkError, call_privately
 
 _Target = TypeVar("_Target")
 
@@ -26,22 +26,22 @@ class ClientSink(ABC, Generic[_Target]):
 
     _module: ClassVar[str]
     _nowhere: ClassVar[str]
+    _target: _Target | None = None
+    _client: Any = None
 
     def __init__(self) -> None:
         require_client(self._module, self._module)
-        self._target: _Target | None = None
         self._target = self._newest_target()
-        self._client: Any = None
 
     def open(self) -> None:
         # Imported here: an import on the delivery thread could race with a fork of loader workers.
         importlib.import_module(self._module)
-        self._target = self._newest_target()
+        self._target, self._client = self._newest_target(), None
 
     def __call__(self, progress: Progress) -> None:
         if (target := self._target) is None:
             raise SinkError(self._nowhere)
-        call_privately(self._module, lambda: self._send(target, progress))
+        call_privately(self._module, self._send, target, progress)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_target": self._newest_target(), "_client": None}

@@ -11,12 +11,12 @@ from ._secret import Secret, hide_argument
 _LONGEST_TAG = 5000
 
 
-class _Run(NamedTuple):
+class _MLflowRun(NamedTuple):
     id: str
     tracking_uri: Secret
 
 
-class MLflowSink(ClientSink[_Run]):
+class MLflowSink(ClientSink[_MLflowRun]):
     """Logs to the run `run_id`: by default the active one, or else `$MLFLOW_RUN_ID`."""
 
     min_seconds = 10.0
@@ -32,11 +32,7 @@ class MLflowSink(ClientSink[_Run]):
         )
         super().__init__()
 
-    def open(self) -> None:
-        super().open()
-        self._client = None
-
-    def _find_target(self) -> _Run | None:
+    def _find_target(self) -> _MLflowRun | None:
         import mlflow
 
         active = mlflow.active_run()
@@ -45,9 +41,9 @@ class MLflowSink(ClientSink[_Run]):
             return None
         if self._target and self._target.id == run_id:
             return self._target  # A spawned rank may not know the parent's tracking URI.
-        return _Run(run_id, self._tracking_uri or Secret.hide(mlflow.get_tracking_uri()))
+        return _MLflowRun(run_id, self._tracking_uri or Secret.hide(mlflow.get_tracking_uri()))
 
-    def _send(self, target: _Run, progress: Progress) -> None:
+    def _send(self, target: _MLflowRun, progress: Progress) -> None:
         from mlflow import MlflowClient
         from mlflow.entities import Metric, RunTag
 

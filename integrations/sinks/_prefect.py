@@ -5,43 +5,40 @@ from uuid import UUID
 
 from ...common.formatting import duration
 from ...formats.progress import Progress
+from ...runtime.progress.http_post import TIMEOUT_SECONDS
 from ._client import ClientSink
-from ._http import TIMEOUT_SECONDS
 from ._secret import Secret
 
 
-class _Run(NamedTuple):
+class _PrefectRun(NamedTuple):
     api_url: Secret
     flow_run_id: UUID | None
     task_run_id: UUID | None
 
 
-class PrefectSink(ClientSink[_Run]):
+class PrefectSink(ClientSink[_PrefectRun]):
     """One progress artifact for each run of the monitor. Use it inside a flow or a task."""
 
     min_seconds = 5.0
     _module = "prefect"
     _nowhere = "PrefectSink is not inside a Prefect flow or task"
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._artifact_id: UUID | None = None
+    _artifact_id: UUID | None = None
 
     def open(self) -> None:
         super().open()
-        self._artifact_id = self._client = None
+        self._artifact_id = None
 
-    def _find_target(self) -> _Run | None:
+    def _find_target(self) -> _PrefectRun | None:
         from prefect.context import FlowRunContext, TaskRunContext
 
         if task := TaskRunContext.get():
             api_url = Secret.hide(str(task.client.api_url))
-            return _Run(api_url, task.task_run.flow_run_id, task.task_run.id)
+            return _PrefectRun(api_url, task.task_run.flow_run_id, task.task_run.id)
         if (flow := FlowRunContext.get()) and flow.flow_run:
-            return _Run(Secret.hide(str(flow.client.api_url)), flow.flow_run.id, None)
+            return _PrefectRun(Secret.hide(str(flow.client.api_url)), flow.flow_run.id, None)
         return None
 
-    def _send(self, target: _Run, progress: Progress) -> None:
+    def _send(self, target: _PrefectRun, progress: Progress) -> None:
         from prefect import get_client, settings
         from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 

@@ -4,7 +4,7 @@ import os
 import uuid
 from dataclasses import dataclass
 
-from ._errors import SinkError
+from ...runtime.progress.sink_errors import SinkError
 
 _PREFIX = "STEPWATCH_SECRET_"
 

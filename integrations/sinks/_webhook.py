@@ -7,8 +7,8 @@ from typing import get_args
 
 from ...common.arguments import one_of
 from ...formats.progress import Alert, AlertKind, Progress
-from ._errors import SinkError
-from ._http import is_web_address, post_json
+from ...runtime.progress.http_post import is_web_address, post_json
+from ...runtime.progress.sink_errors import SinkError, call_privately
 from ._secret import Secret, hide_argument
 
 _URL_VARIABLE = "STEPWATCH_WEBHOOK_URL"
@@ -60,44 +60,34 @@ class WebhookSink:
                 self._post_alert(alert, progress)
         if progress.ended and progress.state in self._kinds:
             message = f"{progress.stage} {progress.state} at step {progress.train_step}"
-            self._post(progress, progress.state, message, progress.train_step)
+            self._post(progress, progress.state, message)
 
     def __repr__(self) -> str:
         return f"WebhookSink(kinds={self._kinds!r})"
 
     def _post_alert(self, alert: Alert, progress: Progress) -> None:
         try:
-            self._post(
-                progress, alert.kind, alert.message, alert.train_step, alert.ranks, alert.phase
-            )
+            self._post(progress, alert.kind, alert.message, alert)
         except SinkError as error:
             if error.status in _BODY_REFUSED:  # Resending it would hold up every later alert.
                 self._handled.add(alert)
             raise
         self._handled.add(alert)
 
-    def _post(
-        self,
-        progress: Progress,
-        kind: str,
-        message: str,
-        train_step: int,
-        ranks: tuple[int, ...] = (),
-        phase: str | None = None,
-    ) -> None:
+    def _post(self, progress: Progress, kind: str, text: str, alert: Alert | None = None) -> None:
         body = {
             "format": 1,
             # Chat services show this key, and would read <...> in it as a link or a mention.
-            "text": html.escape(f"stepwatch {progress.run_id}: {message}", quote=False),
+            "text": html.escape(f"stepwatch {progress.run_id}: {text}", quote=False),
             "kind": kind,
-            "message": message,
-            "train_step": train_step,
-            "ranks": ranks,
-            "phase": phase,
+            "message": text,
+            "train_step": (alert or progress).train_step,
+            "ranks": alert.ranks if alert else (),
+            "phase": alert.phase if alert else None,
             "run_id": progress.run_id,
             "state": progress.state,
             "percent": progress.percent,
             "eta_seconds": progress.eta_seconds,
         }
         token = self._token.reveal() if self._token else None
-        post_json("the webhook", self._url.reveal(), body, token, self._ca_file)
+        call_privately("the webhook", post_json, self._url.reveal(), body, token, self._ca_file)

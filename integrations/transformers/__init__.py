@@ -3,7 +3,6 @@
 A step is one of the Trainer's own: an optimizer step, with all the batches that it accumulates.
 """
 
-from ._monitor import TimeMonitor
-from ._profiler import DistProfiler, ScheduledProfiler
+from ._callbacks import DistProfiler, ScheduledProfiler, TimeMonitor
 
 __all__ = ["DistProfiler", "ScheduledProfiler", "TimeMonitor"]

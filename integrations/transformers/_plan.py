@@ -1,4 +1,4 @@
-"""A Hugging Face run's plan and place, from its arguments and state."""
+"""A Hugging Face run's plan and starting place, from its arguments and state."""
 
 from __future__ import annotations
 
@@ -12,15 +12,6 @@ from transformers import DefaultFlowCallback, TrainerControl
 
 from ...runtime.progress.plan import LoopPosition, Plan
 from .._lengths import length_of
-
-FRAMEWORK = "Hugging Face Trainer"
-TRAINING_LOOP = "_inner_training_loop"
-
-
-def run_place(args: Any) -> dict[str, Any]:
-    # What is in output_dir is uploaded with the model, and stacks and host names must not be.
-    root = None if args.push_to_hub else args.output_dir
-    return {"root": root, "rank": args.process_index, "world_size": args.world_size}
 
 
 def training_plan(

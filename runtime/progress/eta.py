@@ -97,11 +97,9 @@ class EtaModel:
         """A validation of unknown length, or a checkpoint before the first, adds nothing yet."""
         if remaining.train_steps is None:
             each = self.round.batch_seconds if self.round else None
-            return (
-                None
-                if each is None or remaining.steps is None
-                else each * (remaining.round_left or 0)
-            )
+            if each is None or remaining.steps is None:
+                return None
+            return each * (remaining.round_left or 0)
         if self.step_seconds is None:
             return None
         steps_left = remaining.train_steps - remaining.train_step

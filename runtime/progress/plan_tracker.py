@@ -62,12 +62,13 @@ class PlanTracker:
     def epoch(self) -> int:
         return self._anchor.epoch
 
-    def set_plan(self, plan: Plan, start: LoopPosition | None = None) -> None:
+    def set_plan(self, plan: Plan) -> None:
         self.plan = plan
         self.epoch_length.declare(plan.epoch_steps)
         self.val_length.declare(plan.val_steps)
-        if start is not None:
-            self.start = self._anchor = start
+
+    def begin_training(self, start: LoopPosition) -> None:
+        self.start = self._anchor = start
 
     def lengths(self) -> dict[str, Any]:
         """What has been learned, as plain values for a checkpoint."""

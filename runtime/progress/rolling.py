@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection
 from statistics import median
 
 _CHANGE_FACTOR = 1.25  # This far from the usual time, on the same side ...
@@ -14,18 +14,8 @@ _WARM_UP_FACTOR = 1.5
 _WARM_UP_SAMPLES = 16
 
 
-class RollingMean:
-    """The plain mean of the last `history` values."""
-
-    def __init__(self, history: int) -> None:
-        self._values: deque[float] = deque(maxlen=history)
-
-    def extend(self, values: Iterable[float]) -> None:
-        self._values.extend(values)
-
-    @property
-    def mean(self) -> float | None:
-        return math.fsum(self._values) / len(self._values) if self._values else None
+def mean(values: Collection[float]) -> float | None:
+    return math.fsum(values) / len(values) if values else None
 
 
 class Pace:
@@ -93,8 +83,8 @@ class Pace:
 
     @property
     def seconds(self) -> float | None:
-        if not self._window:
+        if (usual := mean(self._window)) is None:
             return None
         recurring = self._spike_seconds - self._largest_spike
         stretch = max(self._seen - self._spikes_since, 1)
-        return math.fsum(self._window) / len(self._window) + recurring / stretch
+        return usual + recurring / stretch

@@ -15,7 +15,7 @@ from ..steps.recorder import Recorder, Span, Step
 from .eta import EtaModel, Round
 from .plan import LoopPosition, Plan
 from .plan_tracker import PlanTracker, RemainingWork
-from .rolling import RollingMean
+from .rolling import mean
 
 _SHORT_OF_THE_END = 99.9
 _BETWEEN_EPOCHS = (phases.EPOCH_END, phases.LOADER_RELOAD, phases.EPOCH_START, phases.FIRST_FETCH)
@@ -52,8 +52,8 @@ class Tracker:
         self._lock = fork_safe(threading.RLock())
         self._step_history = step_history
         self._eta = EtaModel(step_history, epoch_history)
-        self._average_step = RollingMean(step_history)
-        self._average_epoch = RollingMean(epoch_history)
+        self._step_seconds: deque[float] = deque(maxlen=step_history)
+        self._epoch_seconds: deque[float] = deque(maxlen=epoch_history)
         self._started = self._planned_at = self._epoch_started = recorder.position().since
         self._round_ended: float | None = None
         self._last_batch: tuple[float, float] | None = None  # its end, and its seconds
@@ -75,12 +75,15 @@ class Tracker:
             plans = self.plans
             return self.train_step - plans.start.step if self.trains else plans.round_steps or 0
 
-    def set_plan(self, plan: Plan, start: LoopPosition | None = None) -> None:
+    def set_plan(self, plan: Plan) -> None:
         with self._lock:
             self._planned_at = self._recorder.clock()
-            self.plans.set_plan(plan, start)
-            if start is not None:
-                self._recorder.resume_from(start.step)
+            self.plans.set_plan(plan)
+
+    def begin_training(self, start: LoopPosition) -> None:
+        with self._lock:
+            self.plans.begin_training(start)
+            self._recorder.resume_from(start.step)
 
     def begin_epoch(self, epoch: int, epoch_step: int) -> None:
         with self._lock:
@@ -94,7 +97,7 @@ class Tracker:
         with self._lock:
             self._catch_up()
             if self.plans.end_epoch(self.train_step, whole):
-                self._average_epoch.extend([self._recorder.clock() - self._epoch_started])
+                self._epoch_seconds.append(self._recorder.clock() - self._epoch_started)
 
     def begin_round(self, started: float, sanity: bool) -> None:
         with self._lock:
@@ -130,14 +133,10 @@ class Tracker:
             self._unreported, self.phase_totals.events = [], []
             return steps, events
 
-    def phase_seconds(self) -> dict[str, float]:
-        with self._lock:
-            self._catch_up()
-            return self.phase_totals.recent_phase_seconds()
-
     def read(self, state: State = "running", alerts: tuple[Alert, ...] = ()) -> Readings:
         with self._lock:
-            phase_seconds, now = self.phase_seconds(), self._recorder.clock()
+            self._catch_up()
+            now = self._recorder.clock()
             costs, last = self._eta, self._last_batch
             remaining = self.plans.remaining(self.train_step, costs.step_seconds)
             if state == "finished":
@@ -165,10 +164,10 @@ class Tracker:
                 step_seconds=costs.step_seconds if self.trains else pace,
                 last_step_seconds=last and last[1],
                 last_step_time=last and last[0] + self.phase_totals.wall_offset,
-                phase_seconds=phase_seconds,
+                phase_seconds=self.phase_totals.recent_phase_seconds(),
                 alerts=alerts,
             )
-            return Readings(progress, self._average_step.mean, self._average_epoch.mean)
+            return Readings(progress, mean(self._step_seconds), mean(self._epoch_seconds))
 
     def _at_the_end(self, remaining: RemainingWork) -> RemainingWork:
         """What has run is the whole, except for a test that is planned to follow."""
@@ -222,8 +221,7 @@ class Tracker:
             seconds = timing.add(batches, ended)
             if self.plans.round_steps is not None:
                 self.plans.round_steps += batches
-                self._average_step.extend([seconds] * min(batches, self._step_history))
-                self._last_batch = ended, seconds
+                self._add_batches(batches, seconds, ended)
 
     def _add_span(self, span: Span) -> None:
         ended = span.started + span.seconds
@@ -259,6 +257,8 @@ class Tracker:
         self._eta.add_steps(steps[begin:], self.disturbed)
         self.phase_totals.add_steps(steps)
         for step in steps[-self._step_history :]:
-            each = step.seconds / step.batches
-            self._average_step.extend([each] * min(step.batches, self._step_history))
-        self._last_batch = steps[-1].ended, steps[-1].seconds / steps[-1].batches
+            self._add_batches(step.batches, step.seconds / step.batches, step.ended)
+
+    def _add_batches(self, batches: int, seconds_each: float, ended: float) -> None:
+        self._step_seconds.extend([seconds_each] * min(batches, self._step_history))
+        self._last_batch = ended, seconds_each

@@ -76,7 +76,7 @@ class Timeline:
         self._counted_until = started
         self.sections: list[Section] = []
         self._after_sections = SETUP
-        self._waiting_since: float | None = None
+        self._open_waits, self._waiting_since = 0, started
         self._seconds = list(_NO_WAITING)
         self._waited: list[float] | None = None
         self._step_has_begun = True
@@ -100,10 +100,15 @@ class Timeline:
         index, begun, sections = index_of(phase), self._step_has_begun, self.sections
         for label, now in marks:
             if label is WAIT_BEGINS:
-                self._waiting_since = now
+                if not self._open_waits:
+                    self._waiting_since = now
+                self._open_waits += 1
                 continue
-            if self._waiting_since is not None:
-                self._end_wait(index, now - self._waiting_since)
+            if self._open_waits:  # An end closes the innermost wait, and any other mark all.
+                self._open_waits = self._open_waits - 1 if label is WAIT_ENDS else 0
+                if not self._open_waits and index is not None:
+                    self._waited = self._waited or list(_NO_WAITING)
+                    self._waited[index] += now - self._waiting_since
             if label is WAIT_ENDS:
                 continue
             if index is not None:
@@ -147,12 +152,6 @@ class Timeline:
                     return None
             sections.clear()
         return sections[-1].name if sections else self._after_sections
-
-    def _end_wait(self, index: int | None, seconds: float) -> None:
-        self._waiting_since = None
-        if index is not None:
-            self._waited = self._waited or list(_NO_WAITING)
-            self._waited[index] += seconds
 
     def _end_step(self, batches: int, now: float) -> None:
         self.steps_done += batches

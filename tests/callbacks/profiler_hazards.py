@@ -22,7 +22,7 @@ from torch.profiler import profile, schedule
 
 from stepwatch.callbacks.profiler.dist_profiler import DistProfiler
 from stepwatch.callbacks.profiler.scheduled_profiler import ScheduledProfiler
-from tests.callbacks.profiling import Zeros, names, traces, train
+from tests.callbacks.profiling import Zeros, begin, names, traces, train
 from tests.support.waiting import wait_until
 
 HAZARDS = {}
@@ -39,10 +39,10 @@ def two_windows(kind=ScheduledProfiler, **options):
 
 
 def into_the_window(profiler, **place):
-    profiler.begin_run(framework="test", **place)
-    for step in range(1, 5):
+    begin(profiler, **place)
+    for _ in range(4):
         torch.ones(2) + 1
-        profiler.mark_step(step)
+        profiler.end_batch()
     assert torch.autograd._profiler_enabled()
     return profiler
 
@@ -67,7 +67,7 @@ def on_thread(work):
 def stopped_twice():
     profiler = into_the_window(two_windows(on_trace_ready=print))
     for _ in range(2):
-        profiler.stop_recording()
+        profiler.end_training()
     for _ in range(2):
         profiler.end_run()
     users_profile()
@@ -317,16 +317,16 @@ def exit_while_a_daemon_thread_records():
 @hazard
 def two_of_ours():
     first, second = two_windows(), two_windows()
-    second.begin_run(framework="test")
-    train(first, 11, each=lambda step: second.mark_step(step))
+    begin(second)
+    train(first, 11, each=lambda step: second.end_batch(min(step, 1)))
     second.end_run()
 
 
 @hazard
 def stepped_from_another_thread():
     profiler = into_the_window(two_windows())
-    on_thread(lambda: profiler.mark_step(5))
-    on_thread(profiler.stop_recording)
+    on_thread(lambda: profiler.end_batch())
+    on_thread(profiler.end_training)
     on_thread(profiler.end_run)
 
 
@@ -338,8 +338,8 @@ def exit_while_recording():
 @hazard
 def exit_in_warm_up():
     profiler = two_windows()
-    profiler.begin_run(framework="test")
-    profiler.mark_step(1)
+    begin(profiler)
+    profiler.end_batch()
 
 
 @hazard

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from stepwatch._cli import main as command
 from stepwatch.callbacks.profiler.dist_profiler import DistProfiler
 from stepwatch.callbacks.profiler.scheduled_profiler import ScheduledProfiler
-from tests.callbacks.profiling import Zeros, only_outside_training, train
+from tests.callbacks.profiling import Zeros, begin, only_outside_training, train
 from tests.support.waiting import wait_until
 
 WINDOWS = int(os.environ.get("PROFILE_WINDOWS", "4"))
@@ -163,7 +163,7 @@ def triggered(rank):
         on_trace_ready=written.append,
         output_dir="triggered",
     )
-    profiler.begin_run(framework="test")
+    begin(profiler)
     if rank == 0:
         words = ["trigger", "triggered", "--timeout", "200"]
         asking = [threading.Thread(target=command, args=(words,)) for _ in range(2)]
@@ -177,7 +177,7 @@ def triggered(rank):
         fewest = torch.tensor([len(written)])
         dist.all_reduce(fewest, dist.ReduceOp.MIN)
         step += 1
-        profiler.mark_step(step)
+        profiler.end_batch()
     profiler.end_run()
     for thread in asking:
         thread.join()

@@ -7,16 +7,26 @@ from pathlib import Path
 
 import torch
 
+from stepwatch.callbacks.loop_events import RunSetup
+from stepwatch.runtime.progress.plan import LoopPosition
+from stepwatch.runtime.run.loop import Loop
+
+
+def begin(profiler, first=0, why_no_traces=None, **place):
+    loop = Loop(**{"owner": profiler, "framework": "test", **place})
+    profiler.begin_run(loop, RunSetup(why_no_traces=why_no_traces))
+    profiler.begin_training(LoopPosition(first))
+
 
 def train(profiler, steps, first=0, each=None, **place):
     """A whole run of a hand-written loop. `each(step)` is called inside every step."""
-    profiler.begin_run(framework="test", step=first, **place)
+    begin(profiler, first, **place)
     for step in range(first, first + steps):
         with torch.profiler.record_function(f"work {step}"):
             torch.ones(4, 4) @ torch.ones(4, 4)
         if each:
             each(step)
-        profiler.mark_step(step + 1)
+        profiler.end_batch()
     profiler.end_run()
 
 

@@ -11,7 +11,7 @@ from stepwatch.callbacks.profiler.scheduled_profiler import ScheduledProfiler
 from stepwatch.runtime.profiling import aftermath, windows
 from stepwatch.runtime.pytorch import device, profiler_state
 from stepwatch.runtime.pytorch.flight_recorder import NCCL, Pending
-from tests.callbacks.profiling import names, recorded_steps, traces, train
+from tests.callbacks.profiling import begin, names, recorded_steps, traces, train
 from tests.support.clock import FakeClock
 
 pytestmark = pytest.mark.usefixtures("no_faults")
@@ -39,10 +39,10 @@ def gpu(monkeypatch):
 def test_a_failure_waits_for_no_collective(gpu, log, pending, dry, steps):
     gpu.distributed, gpu.pending, gpu.dry = True, pending, dry
     profiler = ScheduledProfiler(**EARLY)
-    profiler.begin_run(framework="test")
-    for done in (1, 2, 3):
-        profiler.mark_step(done)
-    profiler.end_run(failed=True)
+    begin(profiler)
+    for _ in range(3):
+        profiler.end_batch()
+    profiler.end_run("failed")
 
     assert (recorded_steps("."), gpu.waits) == (steps, [])
     assert len(log.having("collectives are still pending on the GPU")) == (not steps)

@@ -23,6 +23,7 @@ from stepwatch.runtime.run.run import open_run
 from tests.callbacks.profiling import (
     analysis,
     assert_only_training_was_recorded,
+    begin,
     events,
     names,
     only_outside_training,
@@ -69,9 +70,9 @@ def test_windows_back_to_back_are_all_written_under_the_runs_own_numbers():
 
 def test_several_steps_at_a_time_still_give_a_trace():
     profiler = ScheduledProfiler()
-    profiler.begin_run(framework="test")
-    for done in (16, 16, 32, 48):
-        profiler.mark_step(done)
+    begin(profiler)
+    for count in (16, 0, 16, 16):
+        profiler.end_batch(count)
     profiler.end_run()
 
     assert recorded_steps(".") == [[16]]
@@ -279,7 +280,7 @@ def test_sections_are_left_out_unless_they_hold_whole_steps():
 def test_a_backend_that_cannot_be_seen_is_named_once(log):
     profiler = ScheduledProfiler(**AT_ONCE)
     for _ in range(2):
-        train(profiler, 2, unavailable="it runs on jax")
+        train(profiler, 2, why_no_traces="it runs on jax")
 
     assert log.lines == ["stepwatch: ScheduledProfiler records nothing in test: it runs on jax"]
 
@@ -305,7 +306,7 @@ def test_a_stuck_handler_bounds_both_the_backlog_and_the_end(log, monkeypatch):
 def test_a_torch_without_the_private_flags_is_not_profiled(log, monkeypatch):
     monkeypatch.delattr(torch._C._autograd, "_profiler_enabled")
     profiler = ScheduledProfiler(**AT_ONCE)
-    profiler.begin_run(framework="test")
+    begin(profiler)
     profiler.end_run()
 
     assert len(log.having("cannot tell if its profiler is free")) == 1

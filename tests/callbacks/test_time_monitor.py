@@ -133,6 +133,14 @@ def test_sinks_run_off_the_training_thread_and_one_that_raises_costs_a_warning(l
     assert len(log.warnings) == len(log.having("OSError: down")) == 1
 
 
+def test_it_adds_the_platforms_sinks(monkeypatch):
+    monkeypatch.setenv("ARGO_PROGRESS_FILE", "argo")
+    monitor = monitor_on_fake_clock(1, 3)
+    train(monitor, 1, [1] * 3)
+    monitor.on_train_end()
+    assert Path("argo").read_text().split()[-1] == "100/100"
+
+
 def test_progress_is_frozen_picklable_and_in_the_run_folder():
     monitor = monitor_on_fake_clock(1, 3, output_dir=Path("run"))
     train(monitor, 1, [1] * 3)

@@ -3,8 +3,10 @@
 import json
 import runpy
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 
+from stepwatch.integrations._patching import apply_patches
 from tests.support.clock import FakeClock
 from tests.support.ranks import ROOT
 from tests.support.waiting import wait_until
@@ -35,3 +37,14 @@ def windows(folder="."):
 
 def wait_for_our_threads_to_end():
     wait_until(lambda: not any(each.name.startswith("stepwatch") for each in threading.enumerate()))
+
+
+def missing_rows(table, callback, root, **other_roots):
+    """The paths of a table of patches that cannot be applied. `other_roots` go by its keys."""
+    with ExitStack() as undo:
+        return [
+            patch.path
+            for key, patches in table.items()
+            for patch in patches
+            if not apply_patches(undo, callback, other_roots.get(key, root), [patch])
+        ]

@@ -59,6 +59,37 @@ def test_waiting_ends_with_its_sign_or_the_next_mark_and_leaves_the_position(rec
     assert (only.phases, only.waited) == ((0, 4, 8, 0, 0), (0, 2, 5, 0, 0))
 
 
+def test_a_wait_around_another_counts_whole(recorder, clock):
+    spend(recorder, ("other", 1))
+    recorder.begin_wait()
+    clock.advance(4)
+    recorder.begin_wait()
+    clock.advance(1)
+    recorder.end_wait()
+    clock.advance(5)
+    recorder.end_wait()
+    clock.advance(2)
+    recorder.end_step()
+    [only], _ = recorder.drain()
+    assert (only.seconds, sum(only.waited)) == (13, 10)
+
+
+def test_a_mark_ends_all_open_waits_and_their_late_ends_do_no_harm(recorder, clock):
+    spend(recorder, ("forward", 1))
+    for _ in range(2):
+        recorder.begin_wait()
+        clock.advance(1)
+    spend(recorder, ("backward", 3))
+    recorder.end_wait()
+    recorder.end_wait()
+    recorder.begin_wait()
+    clock.advance(5)
+    recorder.end_wait()
+    clock.advance(7)
+    recorder.end_step()
+    assert recorder.drain()[0][0].waited == (0, 2, 5, 0, 0)
+
+
 def test_our_own_work_is_kept_out_of_the_step(recorder, clock):
     spend(recorder, ("other", 1))
     recorder.interrupt("export")

@@ -1,8 +1,9 @@
 import random
+from collections import deque
 
 import pytest
 
-from stepwatch.runtime.progress.rolling import Pace, RollingMean
+from stepwatch.runtime.progress.rolling import Pace, mean
 
 
 def pace_of(durations, history=50):
@@ -13,10 +14,10 @@ def pace_of(durations, history=50):
 
 
 def test_a_mean_covers_its_history_and_is_unknown_before_that():
-    rolling = RollingMean(3)
-    assert rolling.mean is None
+    rolling = deque(maxlen=3)
+    assert mean(rolling) is None
     rolling.extend([1e18, 1, 2, 3])
-    assert rolling.mean == 2
+    assert mean(rolling) == 2
 
 
 def test_warm_up_is_left_out():

@@ -7,8 +7,8 @@ import urllib.request
 import pytest
 
 from stepwatch.formats.progress import Alert, Progress
-from stepwatch.integrations.sinks import SinkError, _http, _prefect
-from stepwatch.runtime.progress import sink_worker
+from stepwatch.integrations.sinks import SinkError, _prefect
+from stepwatch.runtime.progress import http_post, sink_worker
 from tests.support.ranks import ROOT, run_python
 
 EXAMPLES = ROOT / "examples"
@@ -32,7 +32,7 @@ HALFWAY = Progress(
 
 def be_patient():
     """On a loaded machine a server can take longer than a real run would wait for it."""
-    sink_worker.FINAL_WAIT_SECONDS = _http.TIMEOUT_SECONDS = _prefect.TIMEOUT_SECONDS = 120
+    sink_worker.FINAL_WAIT_SECONDS = http_post.TIMEOUT_SECONDS = _prefect.TIMEOUT_SECONDS = 120
 
 
 def run_example_here(name, run_name=None):

@@ -8,13 +8,13 @@ from unittest import mock
 
 import pytest
 
-from stepwatch.integrations.sinks import _http
+from stepwatch.runtime.progress import http_post
 from tests.support.needs import need_module
 
 
 @pytest.fixture(autouse=True)
 def _own_environment(monkeypatch):
-    monkeypatch.setattr(_http, "TIMEOUT_SECONDS", 120)
+    monkeypatch.setattr(http_post, "TIMEOUT_SECONDS", 120)
     with mock.patch.dict(os.environ, no_proxy="127.0.0.1"):
         yield
 

@@ -2,7 +2,8 @@ import pickle
 from dataclasses import replace
 
 from stepwatch.formats.progress import Progress
-from stepwatch.integrations.sinks import ArgoSink, KubeflowSink, sinks_from_environment
+from stepwatch.integrations.sinks import ArgoSink, KubeflowSink
+from stepwatch.runtime.progress.platform_sinks import sinks_from_environment
 from tests.integrations.sinks.common import HALFWAY, failure_of, run_example
 from tests.support.ranks import run_python
 
@@ -26,6 +27,7 @@ def test_the_environment_switches_sinks_on_but_never_twice(monkeypatch):
     monkeypatch.setenv("KUBEFLOW_TRAINER_SERVER_URL", "https://127.0.0.1")
     assert list(map(type, sinks_from_environment())) == [ArgoSink, KubeflowSink]
     assert list(map(type, sinks_from_environment([ArgoSink(), print]))) == [KubeflowSink]
+    assert list(map(type, sinks_from_environment(served=["wandb", "kubeflow"]))) == [ArgoSink]
 
 
 def test_importing_the_sinks_imports_no_client():

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from stepwatch.integrations.sinks import WebhookSink, _http
+from stepwatch.integrations.sinks import WebhookSink
+from stepwatch.runtime.progress import http_post
 from tests.integrations.sinks.common import (
     HALFWAY,
     SECRET,
@@ -92,7 +93,7 @@ def test_an_alert_that_the_server_rejects_holds_up_no_other(https, sink):
 def test_a_silent_or_absent_server_is_given_up_on(https, sink, monkeypatch):
     absent = WebhookSink(f"https://me:{SECRET}@127.0.0.1:{free_port()}/{SECRET}")
     assert failure_of(absent, ALARMED) == "the webhook: Connection refused"
-    monkeypatch.setattr(_http, "TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(http_post, "TIMEOUT_SECONDS", 0.2)
     https.may_answer.clear()
     assert failure_of(sink, ALARMED) == "the webhook: no answer in time"
 

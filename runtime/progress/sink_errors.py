@@ -14,10 +14,10 @@ class SinkError(Exception):
         self.status = status
 
 
-def call_privately(target: str, call: Callable[[], object]) -> None:
+def call_privately(target: str, call: Callable[..., object], *arguments: object) -> None:
     """Run `call`, and turn what it raises into a SinkError that is safe to log."""
     try:
-        call()
+        call(*arguments)
     except SinkError:
         raise
     except Exception as error:  # noqa: BLE001

@@ -1,6 +1,6 @@
-"""The TimeMonitor for Keras.
+"""Turns Keras's hooks into LoopEvents, for the monitor and the profilers.
 
-It has no batch-end hook. With one, Keras would wait for the device after every step; and in a
+There is no batch-end hook. With one, Keras would wait for the device after every step; and in a
 bare `callbacks=monitor` it would come late, from a pool thread. A batch ends when the model's
 step function returns instead, or at the latest when the next hook comes.
 """
@@ -11,30 +11,36 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 
+from ...callbacks.loop_events import LoopEvents, RunSetup
 from ...callbacks.monitor.base import BaseMonitor
-from ...callbacks.monitor.monitored_run import close_abandoned_runs
+from ...callbacks.profiler import dist_profiler, scheduled_profiler
+from ...common.frames import find_call
 from ...common.guard import guarded
 from ...runtime.progress.plan import Plan
+from ...runtime.run.loop import Loop
 from ...runtime.run.sections import open_section
 from ...runtime.steps import phases
 from ...runtime.steps.timeline import Section
-from .._callers import calling_locals
-from .._intercept import intercept
-from ..sinks import sinks_from_environment
-from ._plan import Passes, liveness_of, passes_of, training_plan
+from .._patching import apply_patches
+from ._patches import PATCHES
+from ._plan import Passes, passes_of, training_plan
 
 _LOGGED = [f"stepwatch/{name}_seconds" for name in ("step", *phases.STEP_PHASES)]
 _NO_PASSES = Passes(None, None, 1)
 
 
-class TimeMonitor(BaseMonitor, keras.callbacks.Callback):  # type: ignore[misc]
-    __doc__ = BaseMonitor.__doc__
-
-    _live = (*BaseMonitor._live, "_round_undo")
+class KerasAdapter(LoopEvents, keras.callbacks.Callback):  # type: ignore[misc]
+    _live: ClassVar[tuple[str, ...]] = (
+        "_round_undo",
+        "_plan",
+        "_unfinished",
+        "_fetches_in_step",
+        "_after_batch",
+    )
     _round_undo: ExitStack | None = None
     _plan: Plan | None = None
     _training = _round = _NO_PASSES
@@ -46,21 +52,18 @@ class TimeMonitor(BaseMonitor, keras.callbacks.Callback):  # type: ignore[misc]
 
     @guarded
     def on_train_begin(self, logs: Any = None) -> None:
-        model = self._keras_model()
-        self._begin("fit", "fit", None)
-        self._training = passes_of("fit", model, self.params)
-        if (run := self._open_run) and model is not None:
-            self._intercept_steps(run.undo, "train_function")
-            intercept(run.undo, model, "save", _save)
-            intercept(run.undo, model, "save_weights", _save)
-            self._intercept_callbacks(run.undo)
+        self._begin("fit", "fit")
+        self._training = passes_of("fit", self._keras_model(), self.params)
 
     @guarded
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._plan is None:  # Only now is the first epoch known: BackupAndRestore moves it.
             self._first_epoch = epoch
             self._plan, start = training_plan(self._training, self.params, epoch)
-            self.set_plan(self._plan, start)
+            self.begin_training(start)
+            self.set_plan(self._plan)
+            if self.undo and (model := self._keras_model()) is not None:
+                self._mark_what_has_no_hook(self.undo, model)
         self._pass = epoch - self._first_epoch
         self._length = self._training.length(self._pass)
         self.begin_epoch(epoch)
@@ -70,9 +73,9 @@ class TimeMonitor(BaseMonitor, keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._begin_batches(self._training, self._pass, batch)
         if self._fetches_in_step:
-            self._stay_in(self._fetch_phase)
+            self.stay_in(phases.DATA)
         else:
-            self._enter(phases.OTHER)  # Until the model's hooks know better.
+            self.enter(phases.OTHER)  # Until the model's hooks know better.
 
     @guarded
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -87,11 +90,9 @@ class TimeMonitor(BaseMonitor, keras.callbacks.Callback):  # type: ignore[misc]
         self._end_batches()
         self.end_run()
 
-    @guarded
     def on_test_begin(self, logs: Any = None) -> None:
         self._begin_round("test", "evaluate")
 
-    @guarded
     def on_predict_begin(self, logs: Any = None) -> None:
         self._begin_round("predict", "predict")
 
@@ -104,7 +105,7 @@ class TimeMonitor(BaseMonitor, keras.callbacks.Callback):  # type: ignore[misc]
         self._end_batches()
         if self._round_undo:
             self._round_undo.close()
-        if (run := self._open_run) and run.tracker.trains:
+        if self.stage == "fit":
             self.end_validation()
         else:
             self.end_run()
@@ -117,60 +118,60 @@ class TimeMonitor(BaseMonitor, keras.callbacks.Callback):  # type: ignore[misc]
         model = self._model
         return model if isinstance(model, keras.Model) else getattr(model, "module", None)
 
-    def _begin(self, stage: str, function: str, plan: Plan | None) -> None:
-        model = self._keras_model() if keras.backend.backend() == "torch" else None
+    def _begin(self, stage: str, function: str) -> None:
+        backend, owner = keras.backend.backend(), self._keras_model()
+        model = owner if backend == "torch" else None
         weights = getattr(model, "weights", None)
-        self._plan, self._unfinished, self._fetches_in_step = None, 0, False
-        self._after_batch = phases.DATA
-        self.begin_run(
-            plan,
-            framework=f"Keras on {keras.backend.backend()}",
-            stage=stage,
+        # It is None in a custom loop that calls the hooks itself.
+        running = find_call(function, package="keras").still_running
+        loop = Loop(
+            owner=owner, framework=f"Keras on {backend}", stage=stage, still_running=running
+        )
+        setup = RunSetup(
             device=weights[0].value.device if weights else None,
             model=getattr(model, "ddp_model", None) or model,
             mark_phases=True,
             after_backward=phases.OPTIMIZER,  # Keras's optimizers have no hooks.
-            still_running=liveness_of(function),
-            sinks=sinks_from_environment(self.sinks),
+            why_no_traces=None if backend == "torch" else "torch.profiler cannot see that backend",
         )
-        self._round_undo = self._run.undo.enter_context(ExitStack()) if self._run else None
+        self.begin_run(loop, setup)
+        self._round_undo = self.undo.enter_context(ExitStack()) if self.undo else None
 
+    @guarded
     def _begin_round(self, stage: str, function: str) -> None:
-        close_abandoned_runs()
+        self.end_abandoned_runs()
         self._end_batches()
-        run = self._open_run
-        validates = run is not None and run.tracker.trains
+        validates = self.stage == "fit"
         self._round = passes_of(function, self._keras_model(), None if validates else self.params)
         if not validates:
-            self._begin(stage, function, Plan(test_steps=self._round.longest))
+            self._begin(stage, function)
+            self.set_plan(Plan(test_steps=self._round.longest))
         elif self._plan and self._plan.val_steps == 0:  # A callback or a custom loop validates.
             self._plan = replace(self._plan, val_steps=self._round.longest)
             self.set_plan(self._plan)
         self.begin_validation()
         if self._round_undo:
-            self._intercept_steps(self._round_undo, f"{stage}_function")
+            self._patch_steps(self._round_undo, stage)
 
-    def _intercept_steps(self, undo: ExitStack, name: str) -> None:
-        model, backend = self._keras_model(), keras.backend.backend()
-        if backend in ("torch", "jax") and getattr(model, name, None) is not None:
-            self._fetches_in_step |= backend == "jax" and name == "train_function"
-            around = self._torch_step if backend == "torch" else self._jax_step
-            intercept(undo, model, name, around)
+    def _patch_steps(self, undo: ExitStack, stage: str) -> bool:
+        is_known = keras.backend.backend() in ("torch", "jax")
+        return is_known and apply_patches(undo, self, self._keras_model(), PATCHES[stage])
 
-    def _intercept_callbacks(self, undo: ExitStack) -> None:
-        callbacks = calling_locals("keras", "fit")[1].get("callbacks")
-        if not isinstance(callbacks, keras.callbacks.CallbackList):
-            return
-        self._after_batch = phases.OTHER
-        intercept(undo, callbacks, "on_train_batch_end", self._fetch_afterwards)
-        for callback in callbacks.callbacks:
-            if isinstance(callback, keras.callbacks.ProgbarLogger):
-                intercept(undo, callback, "on_epoch_end", _print_without_figures)
+    def _mark_what_has_no_hook(self, undo: ExitStack, model: Any) -> None:
+        self._fetches_in_step = self._patch_steps(undo, "fit") and keras.backend.backend() == "jax"
+        saves = PATCHES["timed saves" if self.times_phases else "untraced saves"]
+        apply_patches(undo, self, model, saves)
+        callbacks = find_call("fit", package="keras").variables.get("callbacks")
+        if self.times_phases and isinstance(callbacks, keras.callbacks.CallbackList):
+            self._after_batch = phases.OTHER
+            apply_patches(undo, self, callbacks, PATCHES["CallbackList"])
+            for callback in callbacks.callbacks:
+                if isinstance(callback, keras.callbacks.ProgbarLogger):
+                    apply_patches(undo, self, callback, PATCHES["ProgbarLogger"])
 
     def _fetch_afterwards(self, hooks: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         hooks(*args, **kwargs)
-        if (run := self._open_run) and run.recorder.phase_now == phases.OTHER:
-            self.begin_fetch()
+        self.begin_fetch(only_after=phases.OTHER)
 
     def _begin_batches(self, passes: Passes, index: int, batch: int) -> None:
         self._end_batches()
@@ -181,29 +182,31 @@ class TimeMonitor(BaseMonitor, keras.callbacks.Callback):  # type: ignore[misc]
 
     def _end_batches(self) -> None:
         count, self._unfinished = self._unfinished, 0
-        if count and self._evaluating:
+        if count and self.evaluating:
             self.end_eval_batch(count)
         elif count:
             # JAX waits for all the steps that it has queued at an epoch's end. That is no fetch.
             is_last = self._batch + count == self._length
             self.end_batch(count, phases.EPOCH_END if is_last else self._after_batch)
 
-    def _torch_step(self, step: Callable[..., Any], data: Any) -> Any:
-        result = step(data)
-        if self._unfinished and isinstance(data, list):
-            self._unfinished = len(data)
+    def _run_step(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        if len(arguments) == 2:  # Only JAX passes its state along.
+            return self._jax_step(step, *arguments)
+        result = step(*arguments)
+        if self._unfinished and isinstance(arguments[0], list):
+            self._unfinished = len(arguments[0])
         self._end_batches()
         return result
 
     def _jax_step(self, step: Callable[..., Any], state: Any, data: Any) -> Any:
-        if self._unfinished and not self._evaluating:
+        if self._unfinished and not self.evaluating:
             data = self._marking_the_fetch(data)
         try:
             result = step(state, data)
         except StopIteration:  # Data of unknown length ends inside a step that has begun.
             self._unfinished = 0
-            if not self._evaluating:
-                self._enter(phases.EPOCH_END)
+            if not self.evaluating:
+                self.enter(phases.EPOCH_END)
             raise
         self._end_batches()
         return result
@@ -212,15 +215,27 @@ class TimeMonitor(BaseMonitor, keras.callbacks.Callback):  # type: ignore[misc]
         # No `yield from`: dropping this generator would then close Keras's.
         for index, batch in enumerate(batches):
             if index == 0:
-                self._enter(phases.OTHER)
+                self.enter(phases.OTHER)
             yield batch
 
+    def _save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with open_section(Section(phases.CHECKPOINT)):
+            return save(*args, **kwargs)
 
-def _save(save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with open_section(Section(phases.CHECKPOINT)):
-        return save(*args, **kwargs)
+    def _print_without_figures(
+        self, show: Callable[..., Any], epoch: int, logs: Any = None
+    ) -> None:
+        """The console has our own progress lines."""
+        show(epoch, logs and {key: logs[key] for key in logs if key not in _LOGGED})
 
 
-def _print_without_figures(on_epoch_end: Callable[..., Any], epoch: int, logs: Any = None) -> None:
-    """The console has our own progress lines."""
-    on_epoch_end(epoch, logs and {key: logs[key] for key in logs if key not in _LOGGED})
+class TimeMonitor(BaseMonitor, KerasAdapter):
+    __doc__ = BaseMonitor.__doc__
+
+
+class ScheduledProfiler(scheduled_profiler.ScheduledProfiler, KerasAdapter):
+    __doc__ = scheduled_profiler.ScheduledProfiler.__doc__
+
+
+class DistProfiler(ScheduledProfiler, dist_profiler.DistProfiler):
+    __doc__ = dist_profiler.DistProfiler.__doc__

@@ -8,8 +8,6 @@ import urllib.request
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from ._errors import call_privately
-
 # Under the 5 s for which the end of a run waits for its last update.
 TIMEOUT_SECONDS = 4.0
 
@@ -29,13 +27,8 @@ def is_web_address(url: str, schemes: tuple[str, ...] = ("http", "https")) -> bo
         return False
 
 
-def post_json(
-    target: str, url: str, body: dict[str, Any], token: str | None, ca_file: str | None
-) -> None:
-    call_privately(target, lambda: _post(url, body, token, ca_file))
-
-
-def _post(url: str, body: dict[str, Any], token: str | None, ca_file: str | None) -> None:
+def post_json(url: str, body: dict[str, Any], token: str | None, ca_file: str | None) -> None:
+    """Call it through `call_privately`, since its errors can quote the URL."""
     parts = urlsplit(url)
     login, _, host = parts.netloc.rpartition("@")
     headers = {"Content-Type": "application/json", "User-Agent": "stepwatch"}

@@ -1,0 +1,14 @@
+from tests.integrations.adapters import missing_rows
+from tests.integrations.keras.common import keras, tiny_model
+
+
+def test_every_row_exists():
+    from stepwatch.integrations.keras import TimeMonitor
+    from stepwatch.integrations.keras._patches import PATCHES
+
+    model = tiny_model()
+    model.make_train_function()
+    model.make_test_function()
+    model.make_predict_function()
+    others = {name: getattr(keras.callbacks, name)() for name in ("CallbackList", "ProgbarLogger")}
+    assert missing_rows(PATCHES, TimeMonitor(), model, **others) == []

@@ -1,0 +1,58 @@
+import pickle
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+
+from stepwatch.integrations._patching import Patch, apply_patches
+
+
+class Owner:
+    def method(self, value):
+        return value
+
+
+def append_to_result(undo, owner, text):
+    callback = SimpleNamespace(append=lambda call, value: call(value) + text)
+    assert apply_patches(undo, callback, owner, [Patch("method", around="append")])
+
+
+@pytest.mark.parametrize("first_out", [0, 1])
+@pytest.mark.parametrize("attributes", [{}, {"method": str}])
+def test_two_patches_come_off_in_either_order(attributes, first_out):
+    owner, undos = Owner(), [ExitStack(), ExitStack()]
+    vars(owner).update(attributes)
+    append_to_result(undos[0], owner, "0")
+    append_to_result(undos[1], owner, "1")
+    assert owner.method(value="v") == "v01"
+    assert pickle.loads(pickle.dumps(owner)).method("v") == "v"
+    undos[first_out].close()
+    assert owner.method("v") == f"v{1 - first_out}"
+    undos[1 - first_out].close()
+    assert vars(owner) == attributes
+
+
+def test_a_method_that_is_gone_costs_a_warning(log):
+    assert not apply_patches(ExitStack(), None, Owner(), [Patch("gone.method", optional=True)])
+    assert log.warnings == []
+    assert not apply_patches(ExitStack(), None, Owner(), [Patch("absent")])
+    assert log.having("this Owner has no absent")
+
+
+def test_what_follows_a_method_also_follows_its_exception():
+    calls, root = [], SimpleNamespace(owner=Owner())
+    callback = SimpleNamespace(begin=lambda: calls.append("in"), end=lambda: calls.append("out"))
+    apply_patches(ExitStack(), callback, root, [Patch("owner.method", "begin", "end")])
+    with pytest.raises(TypeError):
+        root.owner.method()
+    assert calls == ["in", "out"]
+
+
+def test_a_patched_method_equals_the_original():
+    owner = Owner()
+    original = owner.method
+    append_to_result(ExitStack(), owner, "!")
+    assert owner.method("v") == "v!"
+    assert owner.method == original
+    assert not owner.method != original  # noqa: SIM202
+    assert hash(owner.method) == hash(original)
