@@ -24,8 +24,8 @@ from types import SimpleNamespace
 
 import psutil
 
-from stepwatch.callbacks.profiler.summaries import SummaryCollector, SummaryTransport
 from stepwatch.callbacks.profiler.scheduled_profiler import ScheduledProfiler
+from stepwatch.callbacks.profiler.summaries import SummaryCollector, SummaryTransport
 from stepwatch.common.log import logger
 from stepwatch.common.worker import Worker
 from stepwatch.runtime.stalls.timer import Limits
@@ -108,7 +108,9 @@ def follow(script, folder):
         if script.play(rank):
             if queue is rounds or rank.link._is_urgent:
                 rank.link.exchange()
-            script.play(rank) if rank.stalls._machine.ruling.is_stalled or queue is alarms else rank.listener.tick()
+            script.play(
+                rank
+            ) if rank.stalls._machine.ruling.is_stalled or queue is alarms else rank.listener.tick()
             if rank.link._is_urgent:
                 rank.link.exchange()
             if queue is alarms and rank.state.value == "healthy" and script.hung_at.value < due:
@@ -149,7 +151,12 @@ class Leader:
 
     def counters(self):
         own = self.rank.backend.connection
-        return time.monotonic(), self.script.calls.value + own.calls, own.bytes_read, time.process_time()
+        return (
+            time.monotonic(),
+            self.script.calls.value + own.calls,
+            own.bytes_read,
+            time.process_time(),
+        )
 
     def hang(self, culprit, freezes):
         """The seconds from the limit to the one right verdict."""
@@ -175,8 +182,12 @@ def lead(script, folder, results):
     leader.run_until(lambda: leader.rank.training.step > 10)
     leader.rank.listener.on_slowdown("benchmark")
     leader.run_until(lambda: leader.found("straggler") and leader.analysed)
-    seconds, calls, read, cpu = (now - then for now, then in zip(leader.counters(), before, strict=True))
-    named = [each.train_step for each in leader.found("straggler") if each.ranks == (script.straggler,)]
+    seconds, calls, read, cpu = (
+        now - then for now, then in zip(leader.counters(), before, strict=True)
+    )
+    named = [
+        each.train_step for each in leader.found("straggler") if each.ranks == (script.straggler,)
+    ]
     times = [leader.hang(script.size * 2 // 3, freezes) for freezes in (False, True)]
     leader.rank.output.flush(30)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - leader.memory_before
@@ -228,7 +239,9 @@ def main():
     importlib.import_module("torch.distributed")  # Once, before the forks.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 16_384), most_files))
-    print(" ranks  calls/s  MB/s read  CPU %  memory MB  hang s  frozen s  straggler at step  summaries")
+    print(
+        " ranks  calls/s  MB/s read  CPU %  memory MB  hang s  frozen s  straggler at step  summaries"
+    )
     is_met = True
     for size in [32] if arguments.quick else arguments.sizes:
         got = measure(size, 5.0 if arguments.quick else 30.0)

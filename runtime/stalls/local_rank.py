@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import dropwhile
 
+from ...common.frames import frames_of
 from ...formats.stall_report import TRAINING_THREAD, Activity, Frame, RankState
 from ..ranks.backend import Backend, Collectives
 from ..steps.phases import DATA, is_regular
@@ -15,7 +16,7 @@ from ..steps.recorder import Recorder
 from .messages import Status
 from .processes import Process, this_process
 from .snapshot import Snapshot
-from .stacks import all_stacks, live_frames, thread_stack, users_line
+from .stacks import all_stacks, thread_stack, users_line
 from .timer import Limits, PhaseTimer
 from .work import DEBUGGER, WorkWatch, is_in_debugger
 
@@ -90,11 +91,11 @@ class ThisRank:
 
     def snapshot(self, with_dump: bool) -> Snapshot:
         reading, limits, thread = self.reading, self.limits, self.process.training_thread
-        seen = self._backend.glance(live_frames(thread))
+        seen = self._backend.glance(list(frames_of(thread)))
         seen = self._backend.examine(seen) if with_dump else seen
         stacks = all_stacks(thread)
         line = users_line(stacks[TRAINING_THREAD])
-        worker = self._backend.awaited_loader_worker(live_frames(thread))
+        worker = self._backend.awaited_loader_worker(list(frames_of(thread)))
         forked = self.process.forked_childs_stack(worker.pid) if worker else ()
         if worker and (own := tuple(dropwhile(lambda f: f.function != "_worker_loop", forked))):
             stacks[f"loader worker {worker.index}"], line = own, users_line(own) or line
@@ -121,7 +122,7 @@ class ThisRank:
 
     def _look_closely(self, neighbours: Sequence[Process]) -> None:
         reading, limits, thread = self.reading, self.limits, self.process.training_thread
-        seen, stack = self._backend.glance(live_frames(thread)), thread_stack(thread)
+        seen, stack = self._backend.glance(list(frames_of(thread))), thread_stack(thread)
         if self._collectives is not None and seen.last != self._collectives.last:
             self._waiting_from = self._looked_after
         self._collectives, self._looked_after = seen, reading.seconds

@@ -6,14 +6,12 @@ import functools
 import linecache
 import os
 import re
-import sys
 import sysconfig
 import threading
-import traceback
 from collections.abc import Sequence
 from pathlib import Path, PurePath
-from types import FrameType
 
+from ...common.frames import frames_of
 from ...common.secrets import without_literals
 from ...formats.stall_report import TRAINING_THREAD, Frame
 
@@ -32,17 +30,11 @@ _DUMPED_THREAD = re.compile(r"(?:Current t|T)hread (0x[0-9a-f]+)")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
-def live_frames(thread: int) -> list[FrameType]:
-    """A thread's frame objects, innermost first. They hold its tensors, so keep them briefly."""
-    top = sys._current_frames().get(thread)
-    return [frame for frame, _ in traceback.walk_stack(top)] if top else []
-
-
 def thread_stack(thread: int) -> Frames:
     """Outermost first. The source text is left out, since the disk may be what hangs."""
     return tuple(
         Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
-        for frame in reversed(live_frames(thread)[:_MOST_FRAMES])
+        for frame in reversed(list(frames_of(thread))[:_MOST_FRAMES])
     )
 
 

@@ -15,14 +15,15 @@ import numpy as np
 import pytest
 import torch
 
+import stepwatch
 from stepwatch.callbacks.profiler.dist_profiler import DistProfiler
 from stepwatch.callbacks.profiler.scheduled_profiler import ScheduledProfiler
 from stepwatch.runtime.profiling import writer
 from stepwatch.runtime.pytorch import profiler_state
-from stepwatch.runtime.run.run import open_run
 from tests.callbacks.profiling import (
     analysis,
     assert_only_training_was_recorded,
+    begin,
     events,
     names,
     only_outside_training,
@@ -31,6 +32,7 @@ from tests.callbacks.profiling import (
     traces,
     train,
 )
+from tests.runtime.test_run import joined
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("no_faults")
@@ -69,9 +71,9 @@ def test_windows_back_to_back_are_all_written_under_the_runs_own_numbers():
 
 def test_several_steps_at_a_time_still_give_a_trace():
     profiler = ScheduledProfiler()
-    profiler.begin_run(framework="test")
-    for done in (16, 16, 32, 48):
-        profiler.mark_step(done)
+    begin(profiler)
+    for count in (16, 0, 16, 16):
+        profiler.end_batch(count)
     profiler.end_run()
 
     assert recorded_steps(".") == [[16]]
@@ -219,13 +221,15 @@ def test_it_pickles_and_copies_in_mid_window_and_leaves_nothing_behind(tmp_path,
 
 
 def test_the_monitors_checks_are_told_of_pauses_and_slow_steps():
-    monitor, reasons, profiling = open_run("monitor"), set(), []
-    monitor.signals.on_busy.append(reasons.add)
-    train(ScheduledProfiler(), 16, each=lambda step: profiling.append(monitor.signals.profiling))
-    monitor.close()
+    (run, monitor), sections, profiling = joined("trainer"), [], []
+    monitor.on_section = lambda section, begins: sections.append((section.name, begins))
+    train(
+        ScheduledProfiler(), 16, each=lambda _: profiling.append(run.is_profiling), owner="trainer"
+    )
+    run.leave(monitor, lambda output: None)
 
     assert [step for step, told in enumerate(profiling) if told] == list(range(5, 12))
-    assert reasons == {"profiler start", "profiler export", "profiler analysis", None}
+    assert len(sections) >= 8 and set(sections) == {("profiler", True), ("profiler", False)}
 
 
 @pytest.mark.parametrize("counted", [True, False])
@@ -248,11 +252,14 @@ def test_a_first_step_with_too_many_events_is_not_exported(log, monkeypatch, cou
 
 
 def test_sections_are_left_out_unless_they_hold_whole_steps():
-    monitor = open_run("monitor")
+    open_sections = []
 
     def section(begins):
-        for listener in monitor.signals.on_section:
-            listener(begins)
+        if begins:
+            open_sections.append(stepwatch.section("upload"))
+            open_sections[-1].__enter__()
+        else:
+            open_sections.pop().__exit__(None, None, None)
 
     def each(step):
         if step == 1:
@@ -266,20 +273,18 @@ def test_sections_are_left_out_unless_they_hold_whole_steps():
         torch.ones(2).cumsum(0)
 
     train(DistProfiler(skip_first=0, warmup=1, active=3, level="full"), 5, each=each)
-    monitor.close()
 
     assert_only_training_was_recorded([1, 2, 3])
     (trace,) = traces(".")
     assert len(names(trace, "aten::cumsum")) == 2
     assert not [name for name in names(trace, "") if "only_outside_training" in name]
     assert analysis(".")["windows"][0]["duration_us"] < 0.4e6
-    assert monitor.signals.on_section == []
 
 
 def test_a_backend_that_cannot_be_seen_is_named_once(log):
     profiler = ScheduledProfiler(**AT_ONCE)
     for _ in range(2):
-        train(profiler, 2, unavailable="it runs on jax")
+        train(profiler, 2, why_no_traces="it runs on jax")
 
     assert log.lines == ["stepwatch: ScheduledProfiler records nothing in test: it runs on jax"]
 
@@ -305,7 +310,7 @@ def test_a_stuck_handler_bounds_both_the_backlog_and_the_end(log, monkeypatch):
 def test_a_torch_without_the_private_flags_is_not_profiled(log, monkeypatch):
     monkeypatch.delattr(torch._C._autograd, "_profiler_enabled")
     profiler = ScheduledProfiler(**AT_ONCE)
-    profiler.begin_run(framework="test")
+    begin(profiler)
     profiler.end_run()
 
     assert len(log.having("cannot tell if its profiler is free")) == 1

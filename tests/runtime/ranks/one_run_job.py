@@ -94,14 +94,23 @@ def too_few_files():
 if __name__ == "__main__":
     del os.environ["TORCHELASTIC_USE_AGENT_STORE"]
     join_group()
-    for scenario in (on_rank_0_alone, after_a_test_on_rank_0_alone, footprint, new_process_group, too_few_files):
+    for scenario in (
+        on_rank_0_alone,
+        after_a_test_on_rank_0_alone,
+        footprint,
+        new_process_group,
+        too_few_files,
+    ):
         print(f"=== {scenario.__name__}", flush=True)
         dist.barrier()
         scenario()
         dist.barrier()
         store = dist.distributed_c10d._get_default_store()
         if hasattr(store, "list_keys"):
-            print("our keys:", [key for key in store.underlying_store.list_keys() if "stepwatch" in key])
+            print(
+                "our keys:",
+                [key for key in store.underlying_store.list_keys() if "stepwatch" in key],
+            )
         del store
         sys.stdout.flush()
     dist.barrier()

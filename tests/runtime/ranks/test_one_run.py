@@ -17,7 +17,9 @@ def job(tmp_path_factory):
         outcomes = ranks.wait()
     everything = "\n".join(each.output for each in outcomes)
     assert [each.status for each in outcomes] == [0, 0] and "goes on" not in everything, everything
-    return lambda name: [each.output.split(f"=== {name}\n")[1].split("=== ")[0] for each in outcomes]
+    return lambda name: [
+        each.output.split(f"=== {name}\n")[1].split("=== ")[0] for each in outcomes
+    ]
 
 
 def run_ids(logs):
@@ -126,7 +128,9 @@ def test_under_tensorflow_the_chief_is_rank_0():
     # TF_CONFIG is all that is read, so TensorFlow only has to look imported.
     script = ELSEWHERE.format(setup="sys.modules['tensorflow'] = type(sys)('tensorflow')")
     cluster = {"worker": ["127.0.0.1:1"], "chief": ["127.0.0.1:2"]}
-    configs = [{"cluster": cluster, "task": {"type": kind, "index": 0}} for kind in ("chief", "worker")]
+    configs = [
+        {"cluster": cluster, "task": {"type": kind, "index": 0}} for kind in ("chief", "worker")
+    ]
     outcomes = [run_python(["-c", script], env={"TF_CONFIG": json.dumps(each)}) for each in configs]
     assert spoke(outcomes) == [(True, True), (False, False)]
 
