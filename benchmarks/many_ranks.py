@@ -239,15 +239,14 @@ def main():
     importlib.import_module("torch.distributed")  # Once, before the forks.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 16_384), most_files))
-    print(
-        " ranks  calls/s  MB/s read  CPU %  memory MB  hang s  frozen s  straggler at step  summaries"
-    )
+    print(" ranks  calls/s  MB/s read  CPU %  memory MB  hang s  frozen s  straggler  summaries")
     is_met = True
     for size in [32] if arguments.quick else arguments.sizes:
         got = measure(size, 5.0 if arguments.quick else 30.0)
         print(
             f"{size:>6} {got.calls:>8.0f} {got.read:>10.2f} {got.cpu:>6.1f} {got.memory:>10.1f} "
-            f"{got.hang:>7.1f} {got.frozen:>9.1f} {got.straggler:>18} {'all' if got.summaries else 'NO':>10}",
+            f"{got.hang:>7.1f} {got.frozen:>9.1f} {f'step {got.straggler}':>10} "
+            f"{'all' if got.summaries else 'NO':>10}",
             flush=True,
         )
         is_met &= got.calls <= 5_000 and got.memory <= 50 and got.hang <= 10 and got.frozen <= 10

@@ -62,8 +62,9 @@ class ThisRank:
         if self.reading.position != before.position:
             self._begin_stay()
         reading, limits = self.reading, self.limits
-        if reading.seconds >= min(limits.look_seconds, reading.limit):
+        if self._collectives or reading.seconds >= min(limits.look_seconds, reading.limit):
             self._look_closely(neighbours)
+            reading = self.reading
         patience = reading.limit - reading.seconds
         if self._is_waiting:
             patience = limits.shortest - (reading.seconds - self._worked_until)
@@ -123,13 +124,15 @@ class ThisRank:
     def _look_closely(self, neighbours: Sequence[Process]) -> None:
         reading, limits, thread = self.reading, self.limits, self.process.training_thread
         seen, stack = self._backend.glance(list(frames_of(thread))), thread_stack(thread)
-        if self._collectives is not None and seen.last != self._collectives.last:
-            self._waiting_from = self._looked_after
-        self._collectives, self._looked_after = seen, reading.seconds
         self._is_in_debugger = is_in_debugger(stack)
         if self._is_in_debugger:
-            self._timer.hold_at(limits.look_seconds)
-            self.reading = replace(reading, seconds=limits.look_seconds)
+            reading = self._hold_at(limits.look_seconds)
+        elif self._collectives is not None and seen.last != self._collectives.last:
+            # A long wait that has ended was another rank's time, and must not use up our limit.
+            if self._is_waiting and reading.seconds - self._waiting_from > limits.notice_seconds:
+                reading = self._hold_at(self._waiting_from)
+            self._waiting_from = min(self._looked_after, reading.seconds)
+        self._collectives, self._looked_after = seen, reading.seconds
         # A rare phase gets one early look, so that its line can say how much it has written.
         is_first = self._work is None and not is_regular(reading.position.phase)
         is_long = reading.seconds > min(reading.slow_after, reading.limit) / 2
@@ -156,6 +159,11 @@ class ThisRank:
             left = seen.timeout - (reading.seconds - self._waiting_from)
             if left < max(seen.timeout / 10, min(_LEAST_LEAD_SECONDS, seen.timeout / 2)):
                 self.times_out_in = left
+
+    def _hold_at(self, seconds: float) -> Reading:
+        self._timer.hold_at(seconds)
+        self.reading, self._next_costly_look = replace(self.reading, seconds=seconds), 0.0
+        return self.reading
 
     def _watch(self, process: Process) -> WorkWatch:
         began = time.time() - self.reading.seconds

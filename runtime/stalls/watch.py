@@ -68,7 +68,7 @@ class StallWatch:
         self._alarm: Reading | None = None  # The stay for which a STALL line was last due.
         self._said_slow: Reading | None = None
         self._is_aloud = self._is_open = True
-        self._lone_verdicts = 0
+        self._lone_verdicts, self._alarmed_at = 0, 0.0
         self._beat(rank.reading.limit)
         recorder.before_pause = self._before_pause
 
@@ -82,8 +82,8 @@ class StallWatch:
             if not self._is_open:
                 return
             before, was = self._rank.reading, self._machine.state
-            self._adopt_sentinels_alert(before)
             state, reading = self._machine.advance(), self._rank.reading
+            self._adopt_sentinels_alert(before)
             self._watchdog_thread = threading.get_native_id()
             self._beat(reading.limit)
             # The sentinel goes by the last limit that it heard, so a long one must not linger.
@@ -91,7 +91,7 @@ class StallWatch:
             is_wary |= state is STALLED or self._machine.ruling.is_open
             self.tick_seconds = min(self._limits.tick_seconds, _WARY_TICK_SECONDS if is_wary else 1)
             if reading.position != before.position:
-                self._recover(before)
+                self._recover()
             if state is SLOW:
                 self._say_slow(reading)
             elif state.is_stall:
@@ -107,11 +107,11 @@ class StallWatch:
             time.sleep(LONGEST_ABORT_SECONDS)
         with self._checking:
             self._is_open, before = False, self._rank.reading
-            self._adopt_sentinels_alert(before)
             self._run.helper.tell("beat", run=self._run.id, beat=None)
             last = self._rank.look()
+            self._adopt_sentinels_alert(before)
             if not failed or self._rank.reading.position != before.position:
-                self._recover(before)
+                self._recover()
             note = "its run failed" if failed else "its run ended"
             self._machine.leave(last, self._rank.farewell(note))
         self._users_thread.wait(5.0)
@@ -131,7 +131,8 @@ class StallWatch:
             self._is_aloud = self._is_chosen or not self._rank.may_be_waiting
         elif reading.seconds < 2 * self._alarm.seconds:
             return
-        self._alarm, local = reading, self._rank
+        local = self._rank
+        self._alarm, self._alarmed_at = reading, local.running_seconds()
         finding = wording.stall(self._run.rank, reading, local.work, local.times_out_in)
         self._report(finding, self._is_aloud)
 
@@ -141,10 +142,10 @@ class StallWatch:
         run = self._run
         return run.rank < _RANKS_THAT_ALWAYS_SPEAK or run.rank == run.world_size - 1
 
-    def _recover(self, last: Reading) -> None:
+    def _recover(self) -> None:
         alarm, self._alarm = self._alarm, None
         if alarm:
-            whole = replace(alarm, seconds=max(last.seconds, alarm.seconds))
+            whole = replace(alarm, seconds=alarm.seconds + self._rank.running_seconds() - self._alarmed_at)
             finding = wording.recovered(self._run.rank, self._run.world_size, whole)
             self._report(finding, self._is_aloud)
 
@@ -153,7 +154,7 @@ class StallWatch:
         if (alert := self._run.helper.heard()) and self._alarm is None:
             self._rank.process.forget_dumps()
             self._alarm = replace(before, seconds=self._recorder.clock() - before.position.since)
-            self._is_aloud = True
+            self._is_aloud, self._alarmed_at = True, self._rank.running_seconds()
             self._report(wording.about_stay("stall", "", alert, self._run.rank, self._alarm), False)
 
     def _judge_alone(self) -> None:

@@ -108,8 +108,6 @@ def whereabouts(rank: RankState) -> str:
         place += f": {rank.line}"
     if worker := rank.worker:
         place += f", in loader worker {worker.index}, pid {worker.pid}, which is {worker.state}"
-    if rank.note and rank.activity not in ("silent", "left"):
-        place += f", though {rank.note}"
     return place
 
 
@@ -122,6 +120,8 @@ def _accusation(verdict: StallVerdict) -> str:
     for (_, offence), party in parties[:_MOST_PARTIES]:
         first = party[0]
         clauses.append(f"{_ranks(party)}, {offence}{_hosts(party)}")
+        if first.note and first.activity not in ("silent", "left"):
+            clauses[-1] += f", though {first.note}"
         if verdict.cause in ("left", "mismatch") and first.activity == "waiting":
             clauses[-1] += f", in a different collective: {first.collective}"
     if rest := [rank for _, party in parties[_MOST_PARTIES:] for rank in party]:

@@ -5,7 +5,7 @@ import resource
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import nullcontext
 from datetime import timedelta
 
 import psutil
@@ -27,7 +27,7 @@ def join_group():
 
 def fit(*profilers, each=lambda step: None, watched=True, steps=12, **options):
     monitor = TimeMonitor(**options)
-    with track(monitor, *profilers) if watched else suppress() as run:
+    with track(monitor, *profilers) if watched else nullcontext() as run:
         for step in run.train(range(steps)) if watched else range(steps):
             dist.all_reduce(torch.ones(1))
             time.sleep(0.02)
