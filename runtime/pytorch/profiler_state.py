@@ -9,10 +9,12 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
+import importlib
 import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import FunctionType
 from typing import Any
 
 import psutil
@@ -171,12 +173,31 @@ def new_profiler(**options: Any) -> Any:
     """One that leaves no step counter behind, which would look like someone else's."""
     import torch
 
+    _import_inductor_without_pinning_the_group()
     counters = _step_counters()
     had_counter = _STEP_COUNTER in counters
     profiler = torch.profiler.profile(**options)
     if not had_counter:
         counters.pop(_STEP_COUNTER, None)
     return profiler
+
+
+def _import_inductor_without_pinning_the_group() -> None:
+    """torch's profiler imports it, and with it functions whose default argument is the default
+    group. That would keep the group's store, and its port, from the job's next group."""
+    import torch.distributed as dist
+
+    if "torch._inductor.config" in sys.modules or not (
+        dist.is_available() and dist.is_initialized()
+    ):
+        return
+    before = set(sys.modules)
+    importlib.import_module("torch._inductor.config")
+    for each in gc.get_objects():
+        if type(each) is FunctionType and each.__defaults__ and each.__module__ not in before:
+            each.__defaults__ = tuple(
+                None if d is dist.group.WORLD else d for d in each.__defaults__
+            )
 
 
 def another_is_unfinished(ours: Any) -> bool:

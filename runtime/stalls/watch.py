@@ -145,7 +145,9 @@ class StallWatch:
     def _recover(self) -> None:
         alarm, self._alarm = self._alarm, None
         if alarm:
-            whole = replace(alarm, seconds=alarm.seconds + self._rank.running_seconds() - self._alarmed_at)
+            whole = replace(
+                alarm, seconds=alarm.seconds + self._rank.running_seconds() - self._alarmed_at
+            )
             finding = wording.recovered(self._run.rank, self._run.world_size, whole)
             self._report(finding, self._is_aloud)
 

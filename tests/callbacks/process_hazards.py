@@ -164,7 +164,7 @@ def compiles_in_a_stall():
 
 
 def writes_while_it_holds_the_gil():
-    command = b"for i in $(seq 30); do printf %9999s >> weights; sleep 0.2; done"
+    command = b"for i in $(seq 45); do printf %9999s >> weights; sleep 0.2; done"
     stall_in(lambda: ctypes.PyDLL(None).system(command))
 
 

@@ -45,7 +45,7 @@ def test_the_worker_outlasts_errors_and_its_own_death_and_ends_with_the_run(
 
 KILLED = """
 import os, tempfile, time
-from stepwatch.runtime.helper import Helper
+from stepwatch.runtime.run.helper import Helper
 
 import json, pickle, select  # The job has its own before the impostors appear.
 for name in ("json", "pickle", "select", "statistics"):

@@ -1,7 +1,7 @@
 import time
 
 
-def wait_until(condition, what="the condition", seconds=90):
+def wait_until(condition, what="the condition", seconds=60):
     """Return the condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
