@@ -9,21 +9,21 @@ from contextlib import closing
 
 from ..common.errors import InputError
 from ..common.formatting import printable
+from ..common.locations import Locations
 from ..common.secrets import url_without_credentials, without_credentials
 from ..formats.analysis import Analysis, Unreadable
 from .analyze_window import analyze_window
 from .group_traces import split_windows
-from .metrics.machine import Probe, ProbeSource, add_machine_share, load_probe
+from .metrics.machine import ProbeSource, add_machine_share, load_probe
 from .readers.discovery import find_traces
 from .summary import RankSummary
 from .workers import read_all
 
-Path = str | os.PathLike[str]
 MOST_NAMED_FILES = 20
 
 
 def analyze(
-    paths: Path | Iterable[Path],
+    paths: Locations,
     executor: Executor | None = None,
     *,
     progress: Callable[[int, int], object] | None = None,
@@ -45,8 +45,7 @@ def analyze(
     if executor is not None and not callable(getattr(executor, "submit", None)):
         raise TypeError(f"executor must be a concurrent.futures.Executor or None, not {executor!r}")
     machine = None if probe is None else load_probe(probe)
-    given = [paths] if isinstance(paths, str | os.PathLike) else paths
-    files = find_traces([os.fspath(each) for each in given])
+    files = find_traces(paths)
     # A worker elsewhere has another working directory.
     files = list(dict.fromkeys(each if "://" in each else os.path.abspath(each) for each in files))
     summaries, unreadable = [], []
@@ -68,7 +67,7 @@ def analyze(
 def analyze_summaries(
     summaries: Iterable[RankSummary],
     *,
-    probe: ProbeSource | Probe | None = None,
+    probe: ProbeSource | None = None,
     unreadable: Iterable[Unreadable] = (),
 ) -> Analysis:
     """Analyse traces that were already reduced, given in any order."""

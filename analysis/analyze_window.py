@@ -12,8 +12,7 @@ from .arrays import split_by, sum_by
 from .diagnosis.notes import window_notes
 from .diagnosis.straggler import find_straggler
 from .diagnosis.straggler_activity import doing_instead
-from .diagnosis.verdict import Findings
-from .group_traces import run_id
+from .diagnosis.verdict import Diagnosis
 from .matching.match import Matching, match
 from .metrics.blame import Blame, assign_blame, wait_matrix
 from .metrics.left_out import without_left_out
@@ -52,7 +51,6 @@ def analyze_window(summaries: Sequence[RankSummary]) -> Window:
     table, messages = TrafficTable(split), Messages(split)
     slow_groups, slow_links = table.slow_groups(), messages.slow_links()
     missing = [rank for rank in range(calls.world_size) if rank not in times]
-    metadata = summaries[0].metadata.get("metadata")
     window = Window(
         steps=[step.step for step in steps],
         world_size=calls.world_size,
@@ -61,7 +59,7 @@ def analyze_window(summaries: Sequence[RankSummary]) -> Window:
         straggler=straggler,
         ranks=ranks,
         verdict=Verdict(kind="unknown", headline=""),
-        run_id=run_id(summaries[0]),
+        run_id=summaries[0].run_id,
         backend=summaries[0].backend,
         device="gpu" if _on_gpu(summaries, split) else "cpu",
         duration_us=round(max(time.end for time in times.values()), 3),
@@ -79,13 +77,13 @@ def analyze_window(summaries: Sequence[RankSummary]) -> Window:
         waits=wait_matrix(split, blame),
         links=communication_matrix(table, messages, slow_groups, slow_links),
         timeline=build_timeline(split, times, steps, lateness.rank if lateness else None),
-        metadata=metadata if isinstance(metadata, dict) else {},
+        metadata=summaries[0].metadata.metadata if summaries[0].metadata else {},
     )
     by_name = {calls.groups[group].name: lost for group, lost in slow_groups.items()}
     half = split.transfer[split.ranks > 1].sum() / 2
     unseen = split.lacking() if split.transfer[split.partial].sum() > half else []
     lingering = bool(split.transfer[split.collective[calls.lingers]].sum() > half)
-    findings = Findings(window, times, lateness, by_name, slow_links, unseen, lingering)
+    findings = Diagnosis(window, times, lateness, by_name, slow_links, unseen, lingering)
     window.verdict = findings.verdict()
     return window
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import posixpath
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from itertools import combinations, count
 
 from msgspec.structs import replace
 
+from ..common.grouping import group_by
 from .summary import RankSummary
 
 Traces = list[RankSummary]
@@ -21,7 +22,7 @@ def split_windows(summaries: Iterable[RankSummary]) -> list[Traces]:
     traces = sorted(_without_copies(summaries), key=lambda each: (each.origin_ns, each.path))
     windows = [
         _numbered(window)
-        for job in _sorted_into(traces, lambda each: (run_id(each), each.world_size))
+        for job in group_by(traces, lambda each: (each.run_id, each.world_size)).values()
         for era in _chains(job, _extent, LARGEST_SKEW_US)
         for same_steps in _by_steps(era)
         for run in _by_folder(same_steps)
@@ -30,28 +31,16 @@ def split_windows(summaries: Iterable[RankSummary]) -> list[Traces]:
     return sorted(windows, key=lambda each: (each[0].origin_ns, _step_range(each[0]), each[0].path))
 
 
-def run_id(summary: RankSummary) -> str | None:
-    value = summary.metadata.get("run_id")
-    return value if isinstance(value, str) else None
-
-
 def _without_copies(summaries: Iterable[RankSummary]) -> Traces:
     """A trace kept both plain and compressed is one trace."""
     kept: dict[Hashable, RankSummary] = {}
     for each in sorted(summaries, key=lambda each: each.path):
         starts = tuple(call.start for call in each.collectives)
-        key = (each.rank, each.host, run_id(each), _extent(each), _step_range(each), starts)
+        key = (each.rank, each.host, each.run_id, _extent(each), _step_range(each), starts)
         if first := kept.get(key):
             each = replace(first, warnings=[*first.warnings, f"passed over its copy {each.path}"])
         kept[key] = each
     return list(kept.values())
-
-
-def _sorted_into(traces: Traces, key: Callable[[RankSummary], Hashable]) -> list[Traces]:
-    parts = defaultdict(list)
-    for each in traces:
-        parts[key(each)].append(each)
-    return list(parts.values())
 
 
 def _extent(summary: RankSummary) -> tuple[float, float]:
@@ -103,7 +92,7 @@ def _ranks(traces: Traces) -> set[int]:
 
 def _by_folder(traces: Traces) -> list[Traces]:
     """Folders are runs, not hosts, if they repeat a rank, or if one host wrote them in turn."""
-    folders = _sorted_into(traces, lambda each: posixpath.dirname(each.path))
+    folders = list(group_by(traces, lambda each: posixpath.dirname(each.path)).values())
     hosts = {each.host for each in traces}
     in_turn = len(hosts) == 1 and None not in hosts and len(_chains(traces, _extent)) > 1
     ranks = [_ranks(folder) for folder in folders]
@@ -114,7 +103,6 @@ def _by_folder(traces: Traces) -> list[Traces]:
 
 def _by_time(traces: Traces) -> list[Traces]:
     """Tell apart runs that recorded the same steps."""
-    by_rank = _sorted_into(sorted(traces, key=_extent), lambda each: each.rank)
     counts = Counter(each.rank for each in traces)
     if all(files == 1 for rank, files in counts.items() if rank is not None):
         # Traces without a rank belong together only if they ran together.
@@ -125,7 +113,8 @@ def _by_time(traces: Traces) -> list[Traces]:
     if no_rank_twice and all(first & second for first, second in combinations(ranks, 2)):
         return chains
     # Clocks disagree, or runs were concurrent. A rank's own files are still in order.
-    by_rank.sort(key=len, reverse=True)
+    in_order = group_by(sorted(traces, key=_extent), lambda each: each.rank)
+    by_rank = sorted(in_order.values(), key=len, reverse=True)
     windows = [[each] for each in by_rank[0]]
     strays: list[Traces] = []
     for files in by_rank[1:]:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from .summary import Intervals, no_intervals
-
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
+Intervals = Floats  # Of shape (n, 2): starts and ends.
+
+
+def no_intervals() -> Intervals:
+    return np.empty((0, 2))
 
 
 def union(starts: Floats, ends: Floats) -> Intervals:

@@ -5,20 +5,16 @@ Times are microseconds since the summary's `origin_ns`, on the clock of the rank
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-Intervals = NDArray[np.float64]
-"""Shape (n, 2): starts and ends, sorted and disjoint."""
+from ..formats.trace import TraceMetadata
+from .intervals import Intervals, no_intervals
 
 POINT_TO_POINT = frozenset({"send", "recv", "send_recv"})
-
-
-def no_intervals() -> Intervals:
-    return np.empty((0, 2))
 
 
 class Transfer(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -29,7 +25,7 @@ class Transfer(msgspec.Struct, array_like=True, frozen=True, gc=False):
     bytes: int | None
 
 
-class Collective(msgspec.Struct, array_like=True, gc=False):
+class Call(msgspec.Struct, array_like=True, gc=False):
     """One collective, send or receive: the kernel's time on a GPU, the worker's on gloo."""
 
     # all_reduce, all_gather, reduce_scatter, all_to_all, broadcast, reduce, gather, scatter,
@@ -55,7 +51,7 @@ class Collective(msgspec.Struct, array_like=True, gc=False):
     transfers: tuple[Transfer, ...] = ()  # The parts of a send_recv.
 
 
-class Step(msgspec.Struct, array_like=True, gc=False):
+class StepSpan(msgspec.Struct, array_like=True, gc=False):
     """One training step as the host saw it. A GPU's work for it can end later."""
 
     number: int
@@ -63,21 +59,13 @@ class Step(msgspec.Struct, array_like=True, gc=False):
     end: float
 
 
-class Span(msgspec.Struct, array_like=True, gc=False):
+class NamedSpan(msgspec.Struct, array_like=True, gc=False):
     """One of the trace's longest events."""
 
     kind: Literal["host", "compute", "memory"]
     name: str
     start: float
     end: float
-
-
-class Activity(msgspec.Struct, frozen=True):
-    """What a rank's host did during some stretches of time."""
-
-    phase: str  # data, forward, backward, optimizer or other
-    share: float  # The part of the stretches that was spent in that phase, 0 to 1.
-    name: str | None  # The innermost annotation or operator that covers most of them.
 
 
 class RankSummary(msgspec.Struct, kw_only=True):
@@ -93,8 +81,8 @@ class RankSummary(msgspec.Struct, kw_only=True):
     duration: float = 0.0  # The end of the last event that was kept.
     groups: dict[str, tuple[int, ...]] = {}  # Global ranks by process group name.
     group_descriptions: dict[str, str] = {}  # Such as default_pg or mesh_tp, by group name.
-    steps: list[Step] = []
-    collectives: list[Collective] = []  # In the order of issue.
+    steps: list[StepSpan] = []
+    collectives: list[Call] = []  # In the order of issue.
     # Why `collectives` must not be read as all of the communication, or None if it can be.
     unrecognised: str | None = None
     compute: Intervals = msgspec.field(default_factory=no_intervals)
@@ -103,15 +91,18 @@ class RankSummary(msgspec.Struct, kw_only=True):
     phases: dict[str, Intervals] = {}  # Host time in data, forward, backward and optimizer.
     # Validation, checkpoints and sections inside the steps, which our profiler did not record.
     left_out: Intervals = msgspec.field(default_factory=no_intervals)
-    spans: list[Span] = []  # By start.
-    metadata: dict[str, Any] = {}  # What our own profiler stored, without its collectives.
+    spans: list[NamedSpan] = []  # By start.
+    metadata: TraceMetadata | None = None  # What our own profiler stored, without its collectives.
     warnings: list[str] = []  # Repairs and losses. They do not name the file.
 
-    def activity(self, stretches: Intervals) -> Activity:
-        """Say what the host did during `stretches`, such as those in which others waited."""
-        from .readers.kineto.activity import activity_during
+    @property
+    def run_id(self) -> str | None:
+        return self.metadata.run_id if self.metadata else None
 
-        return activity_during(self, stretches)
+    def span_times(self, kind: str) -> tuple[list[str], Intervals]:
+        """The names of the spans of a kind, and their starts and ends, which may overlap."""
+        spans = [span for span in self.spans if span.kind == kind]
+        return [span.name for span in spans], extents(spans)
 
     def to_bytes(self) -> bytes:
         return msgspec.msgpack.encode(self, enc_hook=_encode_intervals)
@@ -125,11 +116,9 @@ class RankSummary(msgspec.Struct, kw_only=True):
         return RankSummary.from_bytes, (self.to_bytes(),)
 
 
-def summarize(path: str) -> RankSummary:
-    """Read the trace at a path or fsspec URL. Raise InputError, naming it, if it is unusable."""
-    from .readers.kineto.reduce import reduce_trace
-
-    return reduce_trace(str(path))
+def extents(events: Iterable[Call | StepSpan | NamedSpan]) -> Intervals:
+    """A row with the start and the end of each, as they are: neither sorted nor merged."""
+    return np.array([(each.start, each.end) for each in events], float).reshape(-1, 2)
 
 
 def _encode_intervals(intervals: Intervals) -> bytes:

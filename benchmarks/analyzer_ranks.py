@@ -12,7 +12,7 @@ import tempfile
 import time
 
 from stepwatch.analysis.analyze import analyze_summaries
-from stepwatch.analysis.summary import summarize
+from stepwatch.analysis.readers.reader import summarize
 from tests.analysis.synthetic import tensor_and_data_parallel
 
 PER_HOST = 8

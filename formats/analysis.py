@@ -17,7 +17,7 @@ FORMAT = 1
 VerdictKind = Literal[
     "straggler", "slow_link", "communication", "uneven", "idle", "healthy", "unknown"
 ]
-SpanKind = Literal["compute", "transfer", "wait", "unmatched", "host"]
+BarKind = Literal["compute", "transfer", "wait", "unmatched", "host"]
 
 
 class Activity(msgspec.Struct, kw_only=True):
@@ -171,10 +171,10 @@ class Link(msgspec.Struct, kw_only=True):
     slow: bool = False
 
 
-class Span(msgspec.Struct, array_like=True):
+class Bar(msgspec.Struct, array_like=True):
     """A bar of the timeline; in JSON, [kind, name, start_us, duration_us]."""
 
-    kind: SpanKind
+    kind: BarKind
     name: str
     start_us: float  # aligned time since the timeline's step began
     duration_us: float
@@ -184,10 +184,10 @@ class Lane(msgspec.Struct, kw_only=True):
     """One rank's bars. Compute, communication and the host's phases can overlap each other."""
 
     rank: int
-    spans: list[Span]
+    spans: list[Bar]
 
 
-class Timeline(msgspec.Struct, kw_only=True):
+class StepTimeline(msgspec.Struct, kw_only=True):
     """One step across ranks, bounded in lanes and in bars."""
 
     step: int | None  # None: the traces have no step markers, and this is the whole window
@@ -219,7 +219,7 @@ class Window(msgspec.Struct, kw_only=True):
     collectives: list[CollectiveResult] = []  # the costliest, in time order
     waits: list[Wait] = []  # sparse; in a large job, each rank's main causes
     links: list[Link] = []  # sparse
-    timeline: Timeline | None = None
+    timeline: StepTimeline | None = None
     metadata: dict[str, Any] = {}  # the user's, from the lowest rank's trace
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from msgspec import Struct
 
 
@@ -24,7 +26,7 @@ class MatmulPoint(Struct):
     gflop_per_s: float
 
 
-class RankResult(Struct):
+class RankSpeed(Struct):
     """One rank's own speed. The rounds repeat the largest size, spread over the probe's run."""
 
     rank: int
@@ -49,7 +51,7 @@ class CollectivePoint(Struct):
     busbw_gb_per_s: float
 
 
-class Link(Struct):
+class LinkSpeed(Struct):
     """Sending from one rank to another. The latency is half a round trip of a tiny message."""
 
     src: int
@@ -61,7 +63,7 @@ class Link(Struct):
     best_gb_per_s: float
 
 
-class Finding(Struct):
+class Outlier(Struct):
     """A rank or link that stands out. `share` is its best speed over its peers' usual speed."""
 
     kind: str
@@ -72,15 +74,15 @@ class Finding(Struct):
 
 
 class ProbeResult(Struct, kw_only=True):
-    format: int = 1
-    kind: str = "probe"
+    format: Literal[1] = 1
+    kind: Literal["probe"] = "probe"
     world_size: int
     backend: str | None
     device: str
     torch_version: str
     seconds: float
-    ranks: list[RankResult]
+    ranks: list[RankSpeed]
     collectives: list[CollectivePoint]
-    links: list[Link]
+    links: list[LinkSpeed]
     links_sampled: bool
-    findings: list[Finding]
+    findings: list[Outlier]

@@ -2,7 +2,7 @@
 
 `blocked_autorange` is of no use here: each rank would pick its own number of repeats, and the
 ranks with more would wait for ever. Every count and every decision below comes from
-`Job.longest`, which gives all ranks the same number.
+`ProbeJob.longest`, which gives all ranks the same number.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from functools import partial
 
 from ..analysis.metrics.traffic import bus_factor
 from ..formats.probe import CollectivePoint
-from .job import Job
+from .job import ProbeJob
 from .sizes import doubling
 from .spread import Spread
 
@@ -22,7 +22,7 @@ BLOCKS = 5
 MOST_REPEATS = 200
 
 
-def measure_collectives(job: Job, largest: int, seconds: float) -> list[CollectivePoint]:
+def measure_collectives(job: ProbeJob, largest: int, seconds: float) -> list[CollectivePoint]:
     # all_gather needs an element from each rank.
     sizes = [size for size in doubling(SMALLEST_BYTES, largest) if size >= 4 * job.world_size]
     points = []
@@ -36,7 +36,7 @@ def measure_collectives(job: Job, largest: int, seconds: float) -> list[Collecti
     return points
 
 
-def _measure(job: Job, op: str, size: int, seconds: float) -> CollectivePoint:
+def _measure(job: ProbeJob, op: str, size: int, seconds: float) -> CollectivePoint:
     call, size = _prepare(job, op, size)
     job.longest(job.time(call))  # The first call connects and allocates.
     once = job.longest(job.time(call))
@@ -48,7 +48,7 @@ def _measure(job: Job, op: str, size: int, seconds: float) -> CollectivePoint:
     return CollectivePoint(op, size, repeats * BLOCKS, *spread, algbw, busbw)
 
 
-def _prepare(job: Job, op: str, size: int) -> tuple[Callable[[], object], int]:
+def _prepare(job: ProbeJob, op: str, size: int) -> tuple[Callable[[], object], int]:
     """The call, and its true size in bytes."""
     import torch
     import torch.distributed as dist

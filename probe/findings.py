@@ -12,7 +12,7 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 
-from ..formats.probe import Finding, Link, RankResult
+from ..formats.probe import LinkSpeed, Outlier, RankSpeed
 
 # A share of the others' speed below which a rank or link stands out. CPUs share caches and
 # cores with other work, so healthy ones differ more than healthy GPUs do.
@@ -25,7 +25,7 @@ _RANK_ADVICE = {
 }
 
 
-def slow_ranks(ranks: Sequence[RankResult], device: str) -> list[Finding]:
+def slow_ranks(ranks: Sequence[RankSpeed], device: str) -> list[Outlier]:
     if len(ranks) < 2:
         return []
     tests = (
@@ -43,11 +43,11 @@ def slow_ranks(ranks: Sequence[RankResult], device: str) -> list[Finding]:
                     f"others' speed: at best {max(speeds):.1f} against {usual:.1f} {unit}, "
                     f"in {len(speeds)} rounds"
                 )
-                findings.append(Finding(kind, [rank.rank], share, message, _RANK_ADVICE[device]))
+                findings.append(Outlier(kind, [rank.rank], share, message, _RANK_ADVICE[device]))
     return sorted(findings, key=lambda finding: finding.share)
 
 
-def slow_links(links: Sequence[Link], hosts: Sequence[str]) -> list[tuple[Link, float]]:
+def slow_links(links: Sequence[LinkSpeed], hosts: Sequence[str]) -> list[tuple[LinkSpeed, float]]:
     """Each slow link with its peers' usual GB/s. Links inside and between hosts are not peers."""
     inside = [link for link in links if link.same_host]
     slow = _below_peers(inside)
@@ -56,23 +56,23 @@ def slow_links(links: Sequence[Link], hosts: Sequence[str]) -> list[tuple[Link, 
     return slow + _below_peers([link for link in links if not link.same_host])
 
 
-def _below_peers(links: list[Link]) -> list[tuple[Link, float]]:
+def _below_peers(links: list[LinkSpeed]) -> list[tuple[LinkSpeed, float]]:
     if len(links) < 2:
         return []
     usuals = zip(links, medians_of_others([link.gb_per_s for link in links]), strict=True)
     return [(link, usual) for link, usual in usuals if link.best_gb_per_s < LINK_LIMIT * usual]
 
 
-def _wired_unevenly(links: list[Link], slow: list[Link], hosts: Sequence[str]) -> bool:
+def _wired_unevenly(links: list[LinkSpeed], slow: list[LinkSpeed], hosts: Sequence[str]) -> bool:
     """Whether most hosts give each of their ranks both fast and slow links, as no fault does."""
     with_slow, measured = Counter(x.src for x in slow), Counter(x.src for x in links)
     irregular = {hosts[rank] for rank in measured if not 0 < with_slow[rank] < measured[rank]}
     return len(irregular) < len({hosts[rank] for rank in measured}) / 2
 
 
-def link_findings(links: Sequence[Link], hosts: Sequence[str]) -> list[Finding]:
+def link_findings(links: Sequence[LinkSpeed], hosts: Sequence[str]) -> list[Outlier]:
     """One finding for each slow pair, or one for a rank if most of its links are slow."""
-    by_pair: dict[frozenset[int], list[tuple[Link, float]]] = {}
+    by_pair: dict[frozenset[int], list[tuple[LinkSpeed, float]]] = {}
     for link, usual in slow_links(links, hosts):
         by_pair.setdefault(frozenset((link.src, link.dst)), []).append((link, usual))
 
@@ -107,8 +107,8 @@ def medians_of_others(values: Sequence[float]) -> list[float]:
 
 
 def _link_finding(
-    kind: str, ranks: list[int], subject: str, evidence: list[tuple[Link, float]]
-) -> Finding:
+    kind: str, ranks: list[int], subject: str, evidence: list[tuple[LinkSpeed, float]]
+) -> Outlier:
     link, usual = max(evidence, key=lambda entry: entry[0].best_gb_per_s / entry[1])
     share = link.best_gb_per_s / usual
     message = (
@@ -120,7 +120,7 @@ def _link_finding(
         if link.same_host
         else "Check the network card, cable and switch port, and which interface the job uses."
     )
-    return Finding(kind, ranks, share, message, advice)
+    return Outlier(kind, ranks, share, message, advice)
 
 
 def _percent(share: float) -> str:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Job:
+class ProbeJob:
     device: torch.device
     rank: int = 0
     world_size: int = 1
@@ -95,7 +95,7 @@ def take_turns(seats: list[Seat]) -> list[int]:
 
 
 @contextmanager
-def joined_job(device_type: str, timeout_seconds: float) -> Iterator[Job]:
+def joined_job(device_type: str, timeout_seconds: float) -> Iterator[ProbeJob]:
     """Join the ranks that the launcher started, unless this process already has a group."""
     import torch.distributed as dist
 
@@ -111,9 +111,9 @@ def joined_job(device_type: str, timeout_seconds: float) -> Iterator[Job]:
         except ValueError as error:
             raise InputError(f"WORLD_SIZE is {world_size!r}, but: {error}") from error
     if dist.is_available() and dist.is_initialized():
-        yield Job(device, dist.get_rank(), dist.get_world_size(), str(dist.get_backend()))
+        yield ProbeJob(device, dist.get_rank(), dist.get_world_size(), str(dist.get_backend()))
     else:
-        yield Job(device)
+        yield ProbeJob(device)
     # Not after an error: tearing down a group with a lost peer can block.
     if starts_group:
         time.sleep(0.1)  # Older gloo deadlocks if a worker thread still needs the GIL by then.

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ..formats.probe import Link
-from .job import Job
+from ..formats.probe import LinkSpeed
+from .job import ProbeJob
 from .sizes import Pair
 from .spread import FEWEST_SAMPLES
 
@@ -21,8 +21,8 @@ LONG_ENOUGH_SECONDS = 0.04
 
 
 def measure_links(
-    job: Job, rounds: list[list[Pair]], hosts: list[str], size: int, seconds: float
-) -> list[Link]:
+    job: ProbeJob, rounds: list[list[Pair]], hosts: list[str], size: int, seconds: float
+) -> list[LinkSpeed]:
     """Every link of `rounds`, on every rank. `seconds` is for one direction of one round."""
     import torch
 
@@ -37,7 +37,7 @@ def measure_links(
                 message = path.largest_worth_sending(buffer)
                 sends = path.times(message, seconds / 2)
                 if job.rank == src:
-                    link = Link(
+                    link = LinkSpeed(
                         src,
                         dst,
                         same_host=hosts[src] == hosts[dst],
@@ -54,7 +54,7 @@ def measure_links(
 class _Path:
     """One direction of a link. Both ends make the same calls, and the sender makes the choices."""
 
-    job: Job
+    job: ProbeJob
     src: int
     dst: int
     answer: torch.Tensor

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..formats.probe import Link, ProbeResult, RankResult
+from ..formats.probe import LinkSpeed, ProbeResult, RankSpeed
 from .collectives import measure_collectives
 from .findings import link_findings, slow_links, slow_ranks
-from .job import Job, Seat, take_turns
+from .job import ProbeJob, Seat, take_turns
 from .links import measure_links
 from .local import measure_matmul, measure_memory
 from .sizes import MIB, doubling, link_rounds
@@ -26,7 +26,7 @@ LINK_RECHECKS = 3
 
 
 def run_probe(
-    job: Job,
+    job: ProbeJob,
     seconds: float,
     largest: int | None = None,
     on_stage: Callable[[str], object] = lambda stage: None,
@@ -77,7 +77,7 @@ def run_probe(
 class _OwnSpeed:
     """Sweeps this rank's sizes once, then repeats the largest in rounds to compare the ranks."""
 
-    def __init__(self, job: Job, seats: list[Seat], largest: int, seconds: float) -> None:
+    def __init__(self, job: ProbeJob, seats: list[Seat], largest: int, seconds: float) -> None:
         import torch
 
         on_gpu = job.device.type == "cuda"
@@ -91,7 +91,7 @@ class _OwnSpeed:
         matrices = doubling(256 if on_gpu else 64, math.isqrt(largest // 64))
         each = seconds * SWEEPS / (len(buffers) + len(matrices))
         self._result = self._in_turn(
-            lambda: RankResult(
+            lambda: RankSpeed(
                 job.rank,
                 seats[job.rank].host,
                 torch.cuda.get_device_name(job.device) if on_gpu else "cpu",
@@ -103,7 +103,7 @@ class _OwnSpeed:
             )
         )
 
-    def more_rounds(self) -> list[RankResult]:
+    def more_rounds(self) -> list[RankSpeed]:
         """All ranks' results, with a few more rounds in each."""
         device, result, seconds = self._job.device, self._result, self._round_seconds
         # The ranks run the same test at the same time, since they may share a memory bus.
@@ -122,7 +122,9 @@ class _OwnSpeed:
         return value
 
 
-def _measure_all_links(job: Job, hosts: list[str], size: int, seconds: float) -> list[Link]:
+def _measure_all_links(
+    job: ProbeJob, hosts: list[str], size: int, seconds: float
+) -> list[LinkSpeed]:
     rounds = link_rounds(job.world_size)
     each = seconds / len(rounds) / 2
     links = {(x.src, x.dst): x for x in measure_links(job, rounds, hosts, size, each)}

@@ -121,12 +121,8 @@ def _chance_of_noise(waits: Floats) -> float:
     difference = float(waits[1:].mean() - waits[0].mean())
     if difference <= 0:
         return 1.0
-    angle = math.atan2(difference, error * math.sqrt(min(freedom, 100)))
-    if freedom == 1:
-        return 1 - 2 * angle / math.pi
-    # The closed form for an even number of degrees of freedom; rounding down is cautious.
-    term = series = 1.0
-    for index in range(2, min(freedom, 100) - 1, 2):
-        term *= math.cos(angle) ** 2 * (index - 1) / index
-        series += term
-    return 1 - math.sin(angle) * series
+    from mpmath import betainc  # It imports in a seventh of the time of scipy.special.
+
+    freedom = min(freedom, 100)  # Beyond this the result hardly falls, and takes long to compute.
+    noise = freedom * error**2
+    return float(betainc(freedom / 2, 0.5, 0, noise / (noise + difference**2), regularized=True))

@@ -6,12 +6,14 @@ from collections import defaultdict
 
 import numpy as np
 
+from ...common.grouping import group_by
 from ...formats.analysis import Activity
 from ..arrays import median
-from ..intervals import covered, length, subtract, union
+from ..intervals import Intervals, covered, length, subtract, union
 from ..metrics.blame import Blame
 from ..metrics.split import Split
 from ..metrics.times import RankTime
+from ..summary import RankSummary, extents
 from .straggler import Lateness
 
 KERNELS = "GPU kernels"
@@ -19,6 +21,8 @@ UNTRACED = "untraced code"
 EARLIER = "work from before its trace began"
 COMPARED_RANKS = 15
 LEAST_SHARE = 0.3  # Of the lateness, for something to be named.
+TELLING_SHARE = 0.25  # Of the others' waiting, for an event that ran meanwhile to be named.
+NEARLY = 0.8  # An inner event is named in place of an outer one if it covers this much of it.
 
 
 def doing_instead(
@@ -39,7 +43,7 @@ def doing_instead(
     found = dict(sorted(places.items(), key=lambda pair: -pair[1]))
     if events:
         # Enclosing events share the excess of the one inside them, which says most.
-        close = [name for name in events if events[name] >= 0.8 * max(events.values())]
+        close = [name for name in events if events[name] >= NEARLY * max(events.values())]
         innermost = min(close, key=own.__getitem__)
         found.setdefault(innermost, events[innermost])
     return [
@@ -66,14 +70,12 @@ def _places(time: RankTime) -> dict[str, float]:
 
 def _events(time: RankTime, kind: str) -> dict[str, float]:
     """Time by name, without the time in which the rank only waited."""
-    spans = [span for span in time.summary.spans if span.kind == kind]
-    starts, ends = (
-        np.array([(span.start, span.end) for span in spans]).reshape(-1, 2).T + time.shift
-    )
+    names, times = time.summary.span_times(kind)
+    starts, ends = times.T + time.shift
     working = ends - starts - covered(time.exposed_wait, starts, ends)
     totals: dict[str, float] = defaultdict(float)
-    for span, spent in zip(spans, working.tolist(), strict=True):
-        totals[span.name] += spent
+    for name, spent in zip(names, working.tolist(), strict=True):
+        totals[name] += spent
     return totals
 
 
@@ -83,6 +85,29 @@ def _while_others_waited(late: RankTime, split: Split, blame: Blame) -> dict[str
     rows = calls.all[(blame.direct > 0) & (calls.rank[split.waited_for] == late.rank)]
     arrivals = calls.start[split.waited_for[rows]] - late.shift
     stretches = union(arrivals - split.wait[rows], arrivals)
-    activity = late.summary.activity(stretches)
-    name = activity.name if activity.phase == "other" else activity.phase
-    return {name: activity.share * length(stretches)} if name else {}
+    phase, share, name = host_activity(late.summary, stretches)
+    name = name if phase == "other" else phase
+    return {name: share * length(stretches)} if name else {}
+
+
+def host_activity(summary: RankSummary, stretches: Intervals) -> tuple[str, float, str | None]:
+    """The host's main phase during `stretches`, its share, and the innermost event that tells."""
+    if not (total := length(stretches)):
+        return "other", 0.0, None
+
+    def share(intervals: Intervals) -> float:
+        return float(covered(intervals, *stretches.T).sum()) / total
+
+    phases = {name: share(own) for name, own in summary.phases.items()}
+    phases["other"] = 1 - sum(phases.values())
+    phase = max(phases, key=phases.__getitem__)
+    by_name = group_by((each for each in summary.spans if each.kind == "host"), lambda s: s.name)
+    times = {name: union(*extents(spans).T) for name, spans in by_name.items()}
+    shares = {name: share(own) for name, own in times.items()}
+    enough = max(TELLING_SHARE, NEARLY * max(shares.values(), default=0.0))
+    telling = [name for name in shares if shares[name] >= enough]
+    return (
+        phase,
+        min(1.0, phases[phase]),
+        min(telling, key=lambda n: length(times[n]), default=None),
+    )

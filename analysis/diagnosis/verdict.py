@@ -22,7 +22,7 @@ IDLE_SHARE = 0.30
 
 
 @dataclass
-class Findings:
+class Diagnosis:
     """Words the verdict on a window whose figures are complete."""
 
     window: Window

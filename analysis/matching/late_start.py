@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ..arrays import least_by, split_by
 from ..intervals import Floats, Ints, union
-from ..summary import RankSummary, Span, Step
+from ..summary import NamedSpan, RankSummary, StepSpan
 from .calls import Calls
 
 TOGETHER_US = 10_000.0  # Ranks begin any step this far apart, with or without a profiler.
@@ -88,8 +88,8 @@ def _moved(summary: RankSummary, cuts: Floats, moves: Floats) -> RankSummary:
     spans = move([(each.start, each.end) for each in summary.spans]).tolist()
     return replace(
         summary,
-        steps=[Step(each.number, *at) for each, at in zip(summary.steps, steps, strict=True)],
-        spans=[Span(s.kind, s.name, *at) for s, at in zip(summary.spans, spans, strict=True)],
+        steps=[StepSpan(each.number, *at) for each, at in zip(summary.steps, steps, strict=True)],
+        spans=[NamedSpan(s.kind, s.name, *at) for s, at in zip(summary.spans, spans, strict=True)],
         compute=union(*move(summary.compute, waits=False).T),
         phases={name: union(*move(each).T) for name, each in summary.phases.items()},
     )

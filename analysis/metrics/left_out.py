@@ -9,10 +9,10 @@ from typing import TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from ..intervals import Floats, covered, join, subtract, union
-from ..summary import Collective, Intervals, RankSummary, Span, Step, no_intervals
+from ..intervals import Floats, Intervals, covered, join, no_intervals, subtract, union
+from ..summary import Call, NamedSpan, RankSummary, StepSpan
 
-_Event = TypeVar("_Event", Step, Collective, Span)
+_Event = TypeVar("_Event", StepSpan, Call, NamedSpan)
 
 
 def without_left_out(summaries: Sequence[RankSummary]) -> Sequence[RankSummary]:

@@ -4,88 +4,68 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from ...common.errors import InputError
+from ...common.locations import Location
 from ...formats.analysis import Analysis, Window
+from ...formats.probe import ProbeResult
 from ..arrays import median
 
-ProbeSource = str | os.PathLike[str] | Mapping[str, Any]
+ProbeSource = Location | Mapping[str, Any] | ProbeResult
 LARGEST_PROBE_BYTES = 256 << 20
 
 
-class _Point(msgspec.Struct):
-    op: str
-    bytes: int
-    busbw_gb_per_s: float
+def machine_gbps(probe: ProbeResult, operation: str, size: float) -> float | None:
+    """What the machine did at this size. all_reduce stands in for what wasn't probed."""
+    links = [link for link in probe.links if link.gb_per_s > 0]
+    if operation == "send_recv" and links:
+        speed = median([link.gb_per_s for link in links]) * 1e3
+        latency = median([link.latency_us for link in links])
+        probed = median([link.bytes for link in links])
+        return size / (latency * max(1 - size / max(probed, 1), 0) + size / speed) / 1e3
+    usable = [each for each in probe.collectives if each.bytes > 0 and each.busbw_gb_per_s > 0]
+    points = [each for each in usable if each.op == operation]
+    points = points or [each for each in usable if each.op == "all_reduce"]
+    if not points:
+        return None
+    sizes, speeds = np.log(sorted((each.bytes, each.busbw_gb_per_s) for each in points)).T
+    # Below the smallest size the time is all latency, so bandwidth falls with the size.
+    below = min(np.log(size) - sizes[0], 0)
+    return float(np.exp(np.interp(np.log(size), sizes, speeds) + below))
 
 
-class _Link(msgspec.Struct):
-    bytes: int
-    gb_per_s: float
-    latency_us: float
-
-
-class Probe(msgspec.Struct):
-    """The part of a probe's result that is needed here."""
-
-    format: Literal[1]
-    kind: Literal["probe"]
-    world_size: int
-    collectives: list[_Point]
-    links: list[_Link] = []
-    backend: str | None = None
-
-    def bus_gbps(self, operation: str, size: float) -> float | None:
-        """What the machine did at this size. all_reduce stands in for what wasn't probed."""
-        links = [link for link in self.links if link.gb_per_s > 0]
-        if operation == "send_recv" and links:
-            speed = median([link.gb_per_s for link in links]) * 1e3
-            latency = median([link.latency_us for link in links])
-            probed = median([link.bytes for link in links])
-            return size / (latency * max(1 - size / max(probed, 1), 0) + size / speed) / 1e3
-        usable = [each for each in self.collectives if each.bytes > 0 and each.busbw_gb_per_s > 0]
-        points = [each for each in usable if each.op == operation]
-        points = points or [each for each in usable if each.op == "all_reduce"]
-        if not points:
-            return None
-        sizes, speeds = np.log(sorted((each.bytes, each.busbw_gb_per_s) for each in points)).T
-        # Below the smallest size the time is all latency, so bandwidth falls with the size.
-        below = min(np.log(size) - sizes[0], 0)
-        return float(np.exp(np.interp(np.log(size), sizes, speeds) + below))
-
-
-def load_probe(source: ProbeSource | Probe) -> Probe:
+def load_probe(source: ProbeSource) -> ProbeResult:
     """Take a probe's result as a path, a URL or its decoded JSON."""
-    if isinstance(source, Probe):
+    if isinstance(source, ProbeResult):
         return source
     name = "probe" if isinstance(source, Mapping) else os.fspath(source)
     try:
         if isinstance(source, Mapping):
-            return msgspec.convert(source, Probe)
+            return msgspec.convert(source, ProbeResult)
         import fsspec
 
         with fsspec.open(name, "rb") as file:
-            return msgspec.json.decode(file.read(LARGEST_PROBE_BYTES), type=Probe)
+            return msgspec.json.decode(file.read(LARGEST_PROBE_BYTES), type=ProbeResult)
     except msgspec.DecodeError as error:
         raise InputError(f"{name}: not a result of `stepwatch probe`: {error}") from None
     except (OSError, ValueError, ImportError) as error:
         raise InputError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def add_machine_share(analysis: Analysis, probe: ProbeSource | Probe) -> None:
+def add_machine_share(analysis: Analysis, probe: ProbeSource) -> None:
     """Fill in every `machine_pct`. This needs no traces."""
     loaded = load_probe(probe)
     for window in analysis.windows:
         _add_to_window(window, loaded)
 
 
-def _add_to_window(window: Window, probe: Probe) -> None:
+def _add_to_window(window: Window, probe: ProbeResult) -> None:
     def share(operation: str, size: float | None, gbps: float | None) -> float | None:
-        best = probe.bus_gbps(operation, size) if size and gbps else None
+        best = machine_gbps(probe, operation, size) if size and gbps else None
         return round(100 * gbps / best, 2) if best and gbps else None
 
     for each in window.collectives:
@@ -111,7 +91,7 @@ def _add_to_window(window: Window, probe: Probe) -> None:
         window.warnings = [*(each for each in window.warnings if each != note), note]
 
 
-def _mismatch(window: Window, probe: Probe) -> str | None:
+def _mismatch(window: Window, probe: ProbeResult) -> str | None:
     if not probe.collectives:
         return "the probe ran on one rank, so it has no bandwidth to compare with"
     if probe.backend and window.backend and probe.backend not in window.backend:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...formats.analysis import Lane, Span, SpanKind, StepResult, Timeline
-from ..intervals import coarsen, intersect, length
-from ..summary import Intervals
+from ...formats.analysis import Bar, BarKind, Lane, StepResult, StepTimeline
+from ..intervals import Intervals, coarsen, intersect, length
 from .split import Split
 from .times import RankTime
 
@@ -18,7 +17,7 @@ MOST_CALLS = 120
 
 def build_timeline(
     split: Split, times: dict[int, RankTime], steps: list[StepResult], straggler: int | None
-) -> Timeline:
+) -> StepTimeline:
     """The step of median length, among those that the straggler delayed if there is one."""
     shown = [step for step in steps if straggler is not None and step.late_rank == straggler]
     shown = sorted(shown or steps, key=lambda step: step.duration_us)
@@ -32,7 +31,7 @@ def build_timeline(
             bounds[rank] = time.step_starts[at], time.step_ends[at]
     ranks = _chosen_ranks([times[rank] for rank in bounds], straggler)
     start, end = min(bounds[rank][0] for rank in ranks), max(bounds[rank][1] for rank in ranks)
-    return Timeline(
+    return StepTimeline(
         step=step,
         duration_us=round(float(end - start), 3),
         lanes=[_lane(split, times[rank], np.array([[start, end]])) for rank in ranks],
@@ -53,10 +52,10 @@ def _lane(split: Split, time: RankTime, view: Intervals) -> Lane:
     calls, (start, end) = split.calls, view[0].tolist()
     spans = []
 
-    def add(kind: SpanKind, name: str, low: float, high: float) -> None:
+    def add(kind: BarKind, name: str, low: float, high: float) -> None:
         low, high = round(max(low, start) - start, 1), round(min(high, end) - start, 1)
         if high > low:
-            spans.append(Span(kind, name, low, round(high - low, 1)))
+            spans.append(Bar(kind, name, low, round(high - low, 1)))
 
     compute = coarsen(intersect(time.compute, view), MOST_COMPUTE_BARS)
     for name, (low, high) in zip(_names(time, compute), compute.tolist(), strict=True):

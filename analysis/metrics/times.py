@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..intervals import Floats, covered, intersect, join, subtract, union
-from ..summary import Intervals, RankSummary
+from ..intervals import Floats, Intervals, covered, intersect, join, subtract, union
+from ..summary import RankSummary
 from .split import Split
 
 Fields = dict[str, Any]  # The fields of results.Times.

@@ -5,31 +5,23 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import closing
-
-import msgspec
+from collections.abc import Iterator
 
 from ...common.errors import InputError
-from .kineto.stream import DECODE_ERRORS, starts_with_events
-from .source import is_url, read_text, unreachable
+from ...common.locations import Locations, as_strings
+from .reader import trace_of
+from .source import is_url, unreachable
 
-_SNIFF_BYTES = 1 << 16
 _PATTERN = re.compile(r"[*?\[]")
 _UNFINISHED = (".tmp", ".part", ".partial", ".crdownload", "~")
-_TRACE_KEY = re.compile(rb'"(?:traceEvents|deviceProperties|distributedInfo)"\s*:')
-_OUR_OWN_FORMAT = re.compile(rb'\{\s*"format"\s*:\s*\d')  # Results, a merged timeline
-
-PathLike = str | os.PathLike[str]
 
 
-def find_traces(paths: PathLike | Iterable[PathLike]) -> list[str]:
+def find_traces(paths: Locations) -> list[str]:
     """List each trace once. A named file is always listed; a folder is searched to any depth.
 
     A file that seems to be a damaged trace is listed too, so that reading it reports the damage.
     """
-    given = [os.fspath(p) for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    given = as_strings(paths)
     if not given:
         raise InputError("no trace file or folder was given")
     found: dict[str, str] = {}
@@ -90,51 +82,11 @@ def _list_url(url: str) -> list[str] | None:
 
 
 def _traces_among(files: list[str]) -> list[str]:
-    traces = {file for file in files if _may_be_trace(file)}
+    names = {file: os.path.basename(file.partition("::")[0]).lower() for file in files}
+    whole = (f for f, name in names.items() if name[:1] != "." and not name.endswith(_UNFINISHED))
+    traces = {trace for file in whole if (trace := trace_of(file, even_damaged=True))}
     # `gunzip --keep` leaves one trace under two names.
-    return sorted(file for file in traces if f"{file}.gz" not in traces)
-
-
-def _may_be_trace(path: str) -> bool:
-    name = os.path.basename(path.partition("::")[0] if is_url(path) else path).lower()
-    if name.startswith(".") or name.endswith(_UNFINISHED):
-        return False
-    named_json = name.endswith((".json", ".json.gz"))
-    if named_json and ".pt.trace." in name:
-        return True
-    try:
-        head = _head(path)
-    except InputError:
-        return named_json
-    damaged = named_json and not _OUR_OWN_FORMAT.match(head) and not _is_json(head)
-    return _starts_a_trace(head) or damaged
-
-
-def is_trace(path: str) -> bool:
-    """Whether a file is there, and begins as a profiler's trace does."""
-    try:
-        return _starts_a_trace(_head(path))
-    except InputError:
-        return False
-
-
-def _head(path: str) -> bytes:
-    with closing(read_text(path, Counter(), _SNIFF_BYTES)) as chunks:
-        return next(chunks, b"").lstrip()
-
-
-def _starts_a_trace(head: bytes) -> bool:
-    if _OUR_OWN_FORMAT.match(head):
-        return False
-    return starts_with_events(head) or bool(head.startswith(b"{") and _TRACE_KEY.search(head))
-
-
-def _is_json(text: bytes) -> bool:
-    try:
-        msgspec.json.decode(text, type=msgspec.Raw)
-    except DECODE_ERRORS:
-        return False
-    return True
+    return sorted(trace for trace in traces if f"{trace}.gz" not in traces)
 
 
 def _natural_order(path: str) -> list[str]:

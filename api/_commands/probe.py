@@ -14,7 +14,7 @@ import msgspec
 from stepwatch.common.errors import InputError
 from stepwatch.common.formatting import printable
 from stepwatch.formats.probe import ProbeResult
-from stepwatch.probe.job import Job, joined_job
+from stepwatch.probe.job import ProbeJob, joined_job
 from stepwatch.probe.measure import run_probe
 from stepwatch.probe.sizes import MIB
 from stepwatch.reports.export.target import folder_and_name
@@ -77,7 +77,7 @@ def _memory_bytes() -> float:
         return math.inf
 
 
-def _say(job: Job, stage: str) -> None:
+def _say(job: ProbeJob, stage: str) -> None:
     if job.rank == 0:
         print(f"stepwatch: measuring {stage}", file=sys.stderr)
 

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 from isal import igzip
 
-from ...analysis.readers.kineto.stream import read_events
+from ...analysis.readers.reader import reader_of
 from ...common.secrets import url_without_credentials
 from ...formats.analysis import Analysis, RankResult, Window
 from .target import folder_and_name
@@ -69,7 +69,8 @@ class _Merger:
             yield _collectives(window, start_us, self._numbers)
             for rank in window.ranks:
                 own = tracks.setdefault((window.run_id, rank.rank), _Tracks(rank, self._numbers))
-                for events in read_events(self._addresses.get(rank.source, rank.source)):
+                address = self._addresses.get(rank.source, rank.source)
+                for events in reader_of(address).read_events(address):
                     yield self._move(events, own, index, start_us, rank.shift_us)
                 done += 1
                 if progress:

@@ -38,8 +38,8 @@ def folder_and_name(location: str) -> tuple[RunFolder, str]:
     if folder.is_local and os.path.exists(path := folder.path(name)) and not os.path.isfile(path):
         raise InputError(f"{location}: is not a regular file")
     if folder.exists(name):
-        from ...analysis.readers.discovery import is_trace  # A run's end has no use for the reader.
+        from ...analysis.readers.reader import trace_of  # Imports numpy, which a job may not need.
 
-        if is_trace(folder.address(name)):
+        if trace_of(folder.address(name)):
             raise InputError(f"{location}: is a trace; give the output another name")
     return folder, name

@@ -20,7 +20,7 @@ _MOST_ALERTS = 3
 
 
 @dataclass
-class Finding:
+class Card:
     level: Level
     source: str
     headline: str
@@ -36,7 +36,7 @@ def findings(
     outcome: Condition | None,
     episodes: list[Episode],
     windows: list[Window],
-) -> list[Finding]:
+) -> list[Card]:
     """Never empty. `windows` has the most telling one first."""
     found = _of_run(record, outcome, episodes) if record and outcome else []
     if windows:
@@ -44,11 +44,11 @@ def findings(
     if record and outcome and all(each.level in ("good", "note") for each in found):
         found.insert(0, _uneventful(record, outcome))
     if not found:
-        found.append(Finding("note", "Run", "This run has no step times and no analysed profile"))
+        found.append(Card("note", "Run", "This run has no step times and no analysed profile"))
     return sorted(found, key=lambda each: (_LEVELS.index(each.level), -each.cost))
 
 
-def of_window(window: Window) -> Finding:
+def of_window(window: Window) -> Card:
     verdict = window.verdict
     levels: dict[str, Level] = {"healthy": "good", "unknown": "note"}
     saving = ""
@@ -56,7 +56,7 @@ def of_window(window: Window) -> Finding:
         share = "" if verdict.saving_pct is None else f" ({verdict.saving_pct:.0f}%)"
         saved = f"{micros(verdict.saving_us_per_step)} a {'step' if window.steps else 'trace'}"
         saving = f"Mending it saves at most {saved}{share}."
-    return Finding(
+    return Card(
         levels.get(verdict.kind, "warning"),
         f"Profile of {label(window)}",
         _sentence(verdict.headline).removesuffix("."),
@@ -68,7 +68,7 @@ def of_window(window: Window) -> Finding:
     )
 
 
-def _of_run(record: RunRecord, outcome: Condition, episodes: list[Episode]) -> list[Finding]:
+def _of_run(record: RunRecord, outcome: Condition, episodes: list[Episode]) -> list[Card]:
     found = []
     over = [episode for episode in episodes if episode.recovered]
     if len(over) < len(episodes):
@@ -85,11 +85,11 @@ def _of_run(record: RunRecord, outcome: Condition, episodes: list[Episode]) -> l
     return found + alerts[:_MOST_ALERTS]
 
 
-def _bad_ending(record: RunRecord, outcome: Condition) -> Finding | None:
+def _bad_ending(record: RunRecord, outcome: Condition) -> Card | None:
     where = _at(last_step(record))
     if outcome == "failed":
         advice = "The job's own log has the exception or signal that ended it."
-        return Finding("critical", "Run", f"The run failed{where}", advice=[advice])
+        return Card("critical", "Run", f"The run failed{where}", advice=[advice])
     if outcome not in ("dead", "silent", "frozen"):
         return None
     if outcome == "dead":
@@ -99,10 +99,10 @@ def _bad_ending(record: RunRecord, outcome: Condition) -> Finding | None:
         headline, why = f"The job went silent{where}", "It has stopped writing its heartbeat."
         advice = "It is dead, stopped, held by a call that keeps the GIL, or cut off from its disk."
     phase = [f"Its last heartbeat came in {record.progress.phase}."] if record.progress else []
-    return Finding("critical", "Run", headline, [why, *phase], [advice])
+    return Card("critical", "Run", headline, [why, *phase], [advice])
 
 
-def _stuck(episode: Episode, outcome: Condition) -> Finding:
+def _stuck(episode: Episode, outcome: Condition) -> Card:
     ongoing = outcome in ("running", "stalled", "frozen")
     lasted = duration(episode.seconds)
     headline = (
@@ -116,7 +116,7 @@ def _stuck(episode: Episode, outcome: Condition) -> Finding:
     return finding
 
 
-def _recovered(episodes: list[Episode], wall: float | None) -> Finding:
+def _recovered(episodes: list[Episode], wall: float | None) -> Card:
     longest = max(episodes, key=lambda episode: episode.seconds)
     lost = sum(episode.seconds for episode in episodes)
     headline = f"{_blamed(longest, 'stalled', 'stalled')} for {duration(longest.seconds)}"
@@ -136,14 +136,14 @@ def _blamed(episode: Episode, one: str, many: str) -> str:
     return f"{_sentence(rank_list(culprits))[:-1]} {verb} the job{_at(episode.train_step)}"
 
 
-def _of_stall(level: Level, headline: str, episode: Episode) -> Finding:
+def _of_stall(level: Level, headline: str, episode: Episode) -> Card:
     told = episode.culprit_message or episode.message
     evidence = [_sentence(told.removeprefix("STALL culprit: "))] if told else []
     advice = [_sentence(episode.report.advice)] if episode.report and episode.report.advice else []
-    return Finding(level, "Stall", headline, evidence, advice, anchor="stalls")
+    return Card(level, "Stall", headline, evidence, advice, anchor="stalls")
 
 
-def _of_alert(event: Event) -> Finding:
+def _of_alert(event: Event) -> Card:
     phase = f" in {event.phase}" if event.phase else ""
     source, headline = {
         "straggler": ("Straggler", f"Rank {event.culprit} is slower than the others{phase}"),
@@ -155,16 +155,16 @@ def _of_alert(event: Event) -> Finding:
     *seen, last = said.split(". ")  # An alert's last sentence says what to try.
     evidence = [*map(_sentence, seen or [last]), f"Found{_at(event.train_step)}."]
     advice = [_sentence(last)] if seen else []
-    return Finding("warning", source, headline, evidence, advice, cost=event.cost_share or 0)
+    return Card("warning", source, headline, evidence, advice, cost=event.cost_share or 0)
 
 
-def _uneventful(record: RunRecord, outcome: Condition) -> Finding:
+def _uneventful(record: RunRecord, outcome: Condition) -> Card:
     wall = wall_seconds(record)
     if outcome == "finished":
         headline = "The run finished" + ("" if wall is None else f" in {duration(wall)}")
     else:
         headline = f"The run is still going{_at(last_step(record))}"
-    return Finding("good", "Run", f"{headline}, with no stall, straggler or slowdown reported")
+    return Card("good", "Run", f"{headline}, with no stall, straggler or slowdown reported")
 
 
 def _at(step: int | None) -> str:

@@ -25,7 +25,7 @@ class Stretch(NamedTuple):
     phases: dict[str, float]
 
 
-class Mark(NamedTuple):
+class ChartMark(NamedTuple):
     first: int
     last: int
     text: str
@@ -99,11 +99,11 @@ def _top(points: list[Stretch]) -> float:
     return min(1.8 * usual_step(points, 0.85), 1.1 * max(each.slowest for each in points)) or 1e-6
 
 
-def _marks(record: RunRecord, episodes: list[Episode]) -> dict[str, list[Mark]]:
-    def at(step: int | None, text: str) -> Mark:
-        return Mark(step or 0, step or 0, text[:300])
+def _marks(record: RunRecord, episodes: list[Episode]) -> dict[str, list[ChartMark]]:
+    def at(step: int | None, text: str) -> ChartMark:
+        return ChartMark(step or 0, step or 0, text[:300])
 
-    def timed(event: Event) -> Mark:
+    def timed(event: Event) -> ChartMark:
         return at(event.train_step, f"{event.phase or event.kind}, {duration(event.seconds or 0)}")
 
     alerts = record.of_kind("straggler", "slowdown", "data_bound", "slow")
@@ -112,7 +112,7 @@ def _marks(record: RunRecord, episodes: list[Episode]) -> dict[str, list[Mark]]:
         "stall": [at(each.train_step, f"stall, {duration(each.seconds)}") for each in episodes],
         "alert": [at(event.train_step, event.message) for event in alerts],
         "profile": [
-            Mark(steps[0], steps[-1] + 1, "profile window")
+            ChartMark(steps[0], steps[-1] + 1, "profile window")
             for steps in windows
             if isinstance(steps, list) and steps
         ],
@@ -122,7 +122,7 @@ def _marks(record: RunRecord, episodes: list[Episode]) -> dict[str, list[Mark]]:
     }
 
 
-def _thinned(marks: list[Mark]) -> list[Mark]:
+def _thinned(marks: list[ChartMark]) -> list[ChartMark]:
     size = max(-(-len(marks) // MOST_MARKS), 1)
     kept = []
     for at in range(0, len(marks), size):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ...formats.analysis import Lane, Link, OperationResult, RankResult, Timeline, Window
+from ...formats.analysis import Lane, Link, OperationResult, RankResult, StepTimeline, Window
 from .matrices import link_matrices, wait_matrix
 
 MOST_WINDOWS = 8
@@ -98,7 +98,7 @@ def _rank_bars(ranks: list[RankResult]) -> dict[str, Any]:
     }
 
 
-def _timeline(timeline: Timeline) -> dict[str, Any] | None:
+def _timeline(timeline: StepTimeline) -> dict[str, Any] | None:
     if not any(lane.spans for lane in timeline.lanes):
         return None
     names: dict[str, int] = {}

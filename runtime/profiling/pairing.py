@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from ...common.grouping import group_by
+from ...formats.trace import GlooLabel
 
 _POINT_TO_POINT = ("gloo:send", "gloo:recv", "gloo:recvAnySource")
 _CLOCK_ERROR_NS = 20_000  # The profiler converts its own ticks to the wall clock.
@@ -20,7 +22,7 @@ class Issued(NamedTuple):
     time_ns: int
 
 
-class Event(NamedTuple):
+class GlooEvent(NamedTuple):
     """A collective as the trace has it, on a worker thread."""
 
     id: int
@@ -36,7 +38,7 @@ class GlooCalls(NamedTuple):
     peer_group: str | None  # The group of all sends and receives, if only one had any.
 
 
-def label_events(events: list[Event], calls: GlooCalls) -> list[dict[str, Any]]:
+def label_events(events: list[GlooEvent], calls: GlooCalls) -> list[GlooLabel]:
     """The `collectives` of a trace's metadata. An event that fits no call is left out.
 
     Workers of different groups start in any order, so only calls of one group, operation and
@@ -51,18 +53,18 @@ def label_events(events: list[Event], calls: GlooCalls) -> list[dict[str, Any]]:
         pairs = dict(_pairs(left, unpaired, calls.group_of_thread, with_size))
         labels |= {event.id: (call.group, call.sequence) for call, event in pairs.items()}
         unpaired = [call for call in unpaired if call not in pairs]
-    return [{"id": id_, "group": group, "seq": seq} for id_, (group, seq) in labels.items()]
+    return [GlooLabel(id_, group, seq) for id_, (group, seq) in labels.items()]
 
 
 def _pairs(
-    events: list[Event], issued: list[Issued], group_of_thread: dict[int, str], with_size: bool
-) -> Iterator[tuple[Issued, Event]]:
-    def kind(item: Event | Issued) -> Hashable:
+    events: list[GlooEvent], issued: list[Issued], group_of_thread: dict[int, str], with_size: bool
+) -> Iterator[tuple[Issued, GlooEvent]]:
+    def kind(item: GlooEvent | Issued) -> Hashable:
         group = item.group if isinstance(item, Issued) else group_of_thread.get(item.thread)
         return group if group_of_thread else None, item.name, item.elements if with_size else None
 
-    calls_by_kind = _by(kind, issued)
-    for key, alike in _by(kind, events).items():
+    calls_by_kind = group_by(issued, kind)
+    for key, alike in group_by(events, kind).items():
         calls = calls_by_kind[key]
         if len(calls) == len(alike):
             yield from zip(calls, alike, strict=True)
@@ -72,10 +74,3 @@ def _pairs(
                 calls.pop()
             if calls:
                 yield calls.pop(), event
-
-
-def _by(kind: Callable[[Any], Hashable], items: list[Any]) -> defaultdict[Hashable, list[Any]]:
-    found = defaultdict(list)
-    for item in items:
-        found[kind(item)].append(item)
-    return found

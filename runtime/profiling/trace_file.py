@@ -7,14 +7,23 @@ import math
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from isal import igzip
 
 from ...analysis.readers.kineto.names import AFTER_LAST_STEP, LEFT_OUT
-from ...analysis.summary import summarize
-from .pairing import Event, GlooCalls, label_events
+from ...analysis.readers.kineto.repair import (
+    BeyondRepairError,
+    IncompleteError,
+    Repair,
+    TooDeepError,
+    is_json,
+)
+from ...analysis.readers.reader import summarize
+from ...formats.trace import TraceMetadata
+from .pairing import GlooCalls, GlooEvent, label_events
 
 _BLOCK_BYTES = 4 << 20
 _EVENT_START = b"\n  {\n"
@@ -24,8 +33,6 @@ _GLOO_EVENT = re.compile(
     rb'"cat": "user_annotation",\s*"name": "(gloo:\w+)",\s*"pid": \d+,\s*"tid": (\d+),'
     rb'\s*"ts": ([\d.]+),[^{]*(\{[^}]*\})'
 )
-# torch writes names as they are, so a quote or a backslash spoils the whole file.
-_ODD_NAME = re.compile(rb'"name": "([ !#-\[\]-~]*[^ !#-\[\]-~\n][^\n]*)",(?=\s+"pid")')
 _OPERATOR_SHAPES = re.compile(
     rb'("name": "aten::[^{]*\{\s*[^\n\[]*)"Concrete Inputs": [^\n]*("Ev Idx")'
 )
@@ -45,7 +52,7 @@ _LAUNCH_ID = re.compile(rb'"correlation": (\d+)|"id": (\d+),(?=[^{]*"cat": "ac2g
 def finish_trace(
     source: str,
     target: str,
-    metadata: dict[str, Any],
+    metadata: TraceMetadata | dict[str, Any],
     calls: GlooCalls,
     unfinished_step: int | None,
     operator_shapes: bool,
@@ -64,17 +71,18 @@ def finish_trace(
     if b'"traceName"' not in last_block or not last_block.rstrip().endswith(b"}"):
         raise OSError(f"{source} is cut off; is that disk full?")
 
-    head: dict[str, Any] = {"stepwatch": {**metadata, "collectives": label_events(events, calls)}}
+    ours = msgspec.to_builtins(metadata) | {"collectives": label_events(events, calls)}
+    head = {"stepwatch": ours}
     if not names_rank:  # HolisticTraceAnalysis finds the rank in the first line that names one.
-        head = {"distributedInfo": {key: metadata[key] for key in ("rank", "world_size")}, **head}
-    opening = json.dumps(head).encode()[:-1] + b",\n"
+        head = {"distributedInfo": {key: ours[key] for key in ("rank", "world_size")}, **head}
+    opening = json.dumps(msgspec.to_builtins(head)).encode()[:-1] + b",\n"
     with igzip.open(target, "wb", compresslevel=2) as file:  # type: ignore[no-untyped-call]
         for index, block in enumerate(_without(sorted(gaps), source) if gaps else _blocks(source)):
-            block = _ODD_NAME.sub(_escape_name, block)
             if not operator_shapes:
                 block = _OPERATOR_SHAPES.sub(rb"\1\2", block)
             if unfinished_step is not None:
                 block = block.replace(b'"ProfilerStep#%d"' % unfinished_step, _AFTER_LAST_STEP)
+            block = _repaired(block)
             file.write(block.replace(b"{", opening, 1).lstrip() if index == 0 else block)
 
 
@@ -118,13 +126,13 @@ def _without(gaps: list[tuple[float, float]], path: str) -> Iterator[bytes]:
         yield _EVENT_START.join(e for e in parts if not (is_in_gap(e) or launch(e) in launches))
 
 
-def _event(found: re.Match[bytes], base_ns: int) -> Event:
+def _event(found: re.Match[bytes], base_ns: int) -> GlooEvent:
     name, thread, micros, arguments = found.groups()
     details = msgspec.json.decode(arguments)
     sizes = details.get("Input Dims")
     elements = None if sizes is None else sum(map(_elements, sizes))
     time_ns = base_ns + round(float(micros) * 1000)
-    return Event(details.get("External id", -1), int(thread), name.decode(), elements, time_ns)
+    return GlooEvent(details.get("External id", -1), int(thread), name.decode(), elements, time_ns)
 
 
 def _elements(shape: list[Any]) -> int:
@@ -132,9 +140,20 @@ def _elements(shape: list[Any]) -> int:
     return sum(map(_elements, shape)) if is_list_of_shapes else int(math.prod(shape))
 
 
-def _escape_name(found: re.Match[bytes]) -> bytes:
-    try:
-        msgspec.json.decode(b'"%b"' % found[1])
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return b'"name": %b,' % msgspec.json.encode(found[1].decode(errors="replace"))
-    return found[0]
+def _repaired(block: bytes) -> bytes:
+    """torch writes names as they are, so a quote or a backslash would spoil the whole file."""
+    before, *events = block.split(_EVENT_START)
+    return _EVENT_START.join([before, *map(_repaired_event, events)])
+
+
+def _repaired_event(rest: bytes) -> bytes:
+    """`rest` follows an event's opening brace, up to the next event or the end of the file."""
+    event = b"{" + rest
+    if event.isascii() and is_json(event.removesuffix(b",")):
+        return rest
+    repair = Repair(event)
+    with suppress(BeyondRepairError, IncompleteError, TooDeepError):  # The reader reports these.
+        mended = repair.value()
+        if repair.repairs:
+            return mended[1:] + event[repair.position :]
+    return rest

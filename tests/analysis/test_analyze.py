@@ -9,7 +9,7 @@ import pytest
 
 from stepwatch.analysis import workers
 from stepwatch.analysis.analyze import analyze, analyze_summaries
-from stepwatch.analysis.summary import summarize
+from stepwatch.analysis.readers.reader import summarize
 from stepwatch.common.errors import InputError
 from stepwatch.formats.analysis import Analysis
 from tests.analysis.synthetic import data_parallel
@@ -21,9 +21,10 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 print("started", flush=True)
 from stepwatch import analyze
 from stepwatch.analysis import workers
+from stepwatch.common import cores
 
 workers.BYTES_PER_FORK = workers.BYTES_PER_INTERPRETER = 1
-workers._cores = lambda: 2
+cores.usable_cores = lambda: [0, 1]
 if sys.argv[2] == "threads":
     threading.Thread(target=threading.Event().wait, daemon=True).start()
 print("rank", analyze(sys.argv[1]).windows[0].straggler.rank)
@@ -114,10 +115,12 @@ def test_an_unreadable_file_is_named_and_the_rest_analysed(paths, interpreters):
     assert (window.missing_ranks, window.straggler.rank) == ([0], 2)
 
 
+def read_but_die_on_rank_1(path):
+    return os._exit(9) if "rank1" in os.path.basename(path) else workers.read(path)
+
+
 def test_a_reader_that_dies_costs_only_its_file(paths, interpreters, monkeypatch):
-    dying = "import os; from stepwatch.analysis import workers as w; r = w.read; "
-    dying += "w.read = lambda path: os._exit(9) if 'rank1' in os.path.basename(path) else r(path); "
-    monkeypatch.setattr(workers, "_CHILD", dying + workers._CHILD)
+    monkeypatch.setattr(workers, "read", read_but_die_on_rank_1)
     analysis = analyze(paths)
     assert [os.path.basename(each.path) for each in analysis.unreadable] == [paths[1].name]
     assert analysis.windows[0].missing_ranks == [1]
@@ -128,9 +131,10 @@ def test_an_interrupt_leaves_no_reader_behind(paths, interpreters):
         if done:
             raise KeyboardInterrupt
 
+    before = psutil.Process().children()
     with pytest.raises(KeyboardInterrupt) as held:
         analyze(paths, progress=interrupt)
-    readers = [each for each in psutil.Process().children() if workers._CHILD in each.cmdline()]
+    readers = [each for each in psutil.Process().children() if each not in before]
     assert held.traceback and readers == []
 
 

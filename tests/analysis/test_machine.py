@@ -1,25 +1,25 @@
 import json
 
+import msgspec
 import pytest
 
 from stepwatch.analysis.analyze import analyze
-from stepwatch.analysis.metrics.machine import add_machine_share, load_probe
+from stepwatch.analysis.metrics.machine import add_machine_share, load_probe, machine_gbps
 from stepwatch.common.errors import InputError
 from stepwatch.formats.analysis import Analysis
+from stepwatch.formats.probe import CollectivePoint, LinkSpeed
 from tests.analysis.synthetic import Job
+from tests.probe.made_up import probe_result
 
-PROBE = {
-    "format": 1,
-    "kind": "probe",
-    "world_size": 2,
-    "backend": "nccl",
-    "collectives": [
-        {"op": "all_reduce", "bytes": 10**5, "busbw_gb_per_s": 1.0},
-        {"op": "all_reduce", "bytes": 10**7, "busbw_gb_per_s": 4.0},
-        {"op": "broadcast", "bytes": 10**7, "busbw_gb_per_s": 9.0},
-    ],
-    "links": [{"bytes": 10**6, "gb_per_s": 5.0, "latency_us": 10.0}],
-}
+POINTS = [("all_reduce", 10**5, 1.0), ("all_reduce", 10**7, 4.0), ("broadcast", 10**7, 9.0)]
+PROBE = msgspec.to_builtins(
+    msgspec.structs.replace(
+        probe_result(["a", "b"]),
+        backend="nccl",
+        collectives=[CollectivePoint(op, size, 5, 1, 0, 1, gbps) for op, size, gbps in POINTS],
+        links=[LinkSpeed(0, 1, False, 10**6, latency_us=10.0, gb_per_s=5.0, best_gb_per_s=6.0)],
+    )
+)
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def traces(tmp_path):
     ],
 )
 def test_the_machines_bandwidth_at_a_size(operation, size, gbps):
-    assert load_probe(PROBE).bus_gbps(operation, size) == pytest.approx(gbps)
+    assert machine_gbps(load_probe(PROBE), operation, size) == pytest.approx(gbps)
 
 
 def test_shares_from_a_file(traces, tmp_path):

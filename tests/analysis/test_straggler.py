@@ -96,12 +96,22 @@ def test_traces_without_step_markers(tmp_path):
     assert window.timeline.step is None
 
 
-@pytest.mark.parametrize(("steps", "t"), [(2, 12.706), (3, 4.303), (11, 2.228)])
-def test_the_chance_of_noise_agrees_with_a_table_of_students_t(steps, t):
+@pytest.mark.parametrize(
+    ("steps", "t", "chance"),
+    [
+        (2, 12.706, 0.05),
+        (3, 4.303, 0.05),
+        (4, 10, 0.0021),
+        (6, 4.032, 0.01),
+        (11, 2.228, 0.05),
+        (101, 0.677, 0.5),
+    ],
+)
+def test_the_chance_of_noise_agrees_with_a_table_of_students_t(steps, t, chance):
     spread = np.arange(steps) - (steps - 1) / 2
     differences = spread / spread.std(ddof=1) + t / math.sqrt(steps)
     waits = np.array([np.zeros(steps), differences])
-    assert _chance_of_noise(waits) == pytest.approx(0.05, abs=1e-4)
+    assert _chance_of_noise(waits) == pytest.approx(chance, abs=1e-4)
 
 
 def test_waiting_that_compute_hides_is_not_promised_as_a_saving(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from stepwatch.analysis.analyze import analyze_summaries
-from stepwatch.analysis.summary import Collective, RankSummary, Step
+from stepwatch.analysis.summary import Call, RankSummary, StepSpan
 from tests.analysis.synthetic import (
     LOADER,
     Job,
@@ -21,10 +21,8 @@ def test_concurrent_collectives_and_overlap_count_once():
     def rank(number, *times):
         return RankSummary(
             rank=number,
-            steps=[Step(3, 0.0, 1000.0)],
-            collectives=[
-                Collective("all_reduce", *t, step=3, bytes=at) for at, t in enumerate(times)
-            ],
+            steps=[StepSpan(3, 0.0, 1000.0)],
+            collectives=[Call("all_reduce", *t, step=3, bytes=at) for at, t in enumerate(times)],
             compute=np.array([[0.0, 200.0], [650.0, 750.0]]),
             compute_source="kernels",
         )

@@ -6,7 +6,8 @@ import pytest
 
 from stepwatch.analysis.analyze import analyze
 from stepwatch.analysis.group_traces import split_windows
-from stepwatch.analysis.summary import RankSummary, Step
+from stepwatch.analysis.summary import RankSummary, StepSpan
+from stepwatch.formats.trace import TraceMetadata
 from tests.analysis.synthetic import data_parallel
 
 
@@ -16,7 +17,7 @@ def trace(path, rank, at_s=0.0, steps=(5, 6), **fields):
         rank=rank,
         origin_ns=round(at_s * 1e9),
         duration=1e6,
-        steps=[Step(number, 0.0, 1.0) for number in steps],
+        steps=[StepSpan(number, 0.0, 1.0) for number in steps],
         **{"world_size": 3, **fields},
     )
 
@@ -41,7 +42,7 @@ def run(name, at_s=0.0, ranks=(0, 1, 2), skew=0.0, **fields):
             [run("x/a", 0, (0, 1), host="h"), run("y/b", 60, (2,), host="h")], id="one host in turn"
         ),
         pytest.param(
-            [run(name, 0, (at,), metadata={"run_id": name}) for at, name in enumerate("ab")],
+            [run(n, 0, (at,), metadata=TraceMetadata(run_id=n)) for at, n in enumerate("ab")],
             id="run ids",
         ),
         pytest.param(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from stepwatch.analysis.summary import summarize
+from stepwatch.analysis.readers.reader import summarize
 from stepwatch.callbacks.profiler import run_analysis
 from stepwatch.callbacks.profiler.dist_profiler import DistProfiler
 from stepwatch.formats.analysis import Analysis

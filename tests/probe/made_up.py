@@ -2,18 +2,18 @@
 
 from stepwatch.formats.probe import (
     CollectivePoint,
-    Link,
+    LinkSpeed,
     MatmulPoint,
     MemoryPoint,
     ProbeResult,
-    RankResult,
+    RankSpeed,
 )
 from stepwatch.probe.findings import link_findings, slow_ranks
 from stepwatch.probe.sizes import link_rounds
 
 
 def rank_result(rank, matmul=(100.0,) * 6, memory=(20.0,) * 6, host="node"):
-    return RankResult(
+    return RankSpeed(
         rank,
         host,
         "cpu",
@@ -29,7 +29,9 @@ def links_of(hosts, speed):
     """The links that a probe would measure; `speed(src, dst)` is their GB/s."""
     pairs = [pair for pairs in link_rounds(len(hosts)) for pair in pairs]
     return [
-        Link(src, dst, hosts[src] == hosts[dst], 1 << 20, 50.0, speed(src, dst), speed(src, dst))
+        LinkSpeed(
+            src, dst, hosts[src] == hosts[dst], 1 << 20, 50.0, speed(src, dst), speed(src, dst)
+        )
         for src, dst in sorted(pairs + [pair[::-1] for pair in pairs])
     ]
 

@@ -5,15 +5,15 @@ import itertools
 import pytest
 import torch
 
-from stepwatch.formats.probe import MatmulPoint, MemoryPoint, RankResult
+from stepwatch.formats.probe import MatmulPoint, MemoryPoint, RankSpeed
 from stepwatch.probe import measure
-from stepwatch.probe.job import Job
+from stepwatch.probe.job import ProbeJob
 from tests.probe.made_up import links_of, rank_result
 
 
-class BesideAHealthyRank(Job):
+class BesideAHealthyRank(ProbeJob):
     def gather(self, value):
-        return [value, rank_result(1) if isinstance(value, RankResult) else value]
+        return [value, rank_result(1) if isinstance(value, RankSpeed) else value]
 
     def longest(self, seconds):
         return seconds

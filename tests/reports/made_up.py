@@ -175,7 +175,7 @@ def made_up_window(ranks=4, late=1, first_step=7, saving_pct=20.0, name="aten::m
             if wait
         ],
         links=links,
-        timeline=results.Timeline(
+        timeline=results.StepTimeline(
             step=steps[1],
             duration_us=100e3,
             lanes=[_lane(rank, waits[rank] / 3, name, rng) for rank in lanes],
@@ -236,11 +236,11 @@ def _group(operation, ranks, late):
 def _lane(rank, wait, name, rng):
     busy = 90e3 - wait
     spans = [
-        results.Span("compute", name, busy * at / 400, busy / 400 * rng.uniform(0.5, 1))
+        results.Bar("compute", name, busy * at / 400, busy / 400 * rng.uniform(0.5, 1))
         for at in range(400)
     ]
-    spans += [results.Span("wait", "all_reduce", busy, wait)] if wait else []
-    spans.append(results.Span("transfer", "all_reduce", 90e3, 10e3))
+    spans += [results.Bar("wait", "all_reduce", busy, wait)] if wait else []
+    spans.append(results.Bar("transfer", "all_reduce", 90e3, 10e3))
     return results.Lane(rank=rank, spans=spans)
 
 

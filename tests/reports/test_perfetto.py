@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from stepwatch.analysis.readers.discovery import find_traces
+from stepwatch.analysis.readers.kineto import reader as kineto
 from stepwatch.common.errors import InputError
-from stepwatch.reports.export import perfetto
 from stepwatch.reports.export.perfetto import LEAD_US, write_perfetto
 from tests.reports.sample_analysis import sample_analysis
 
@@ -93,7 +93,7 @@ def test_each_batch_is_let_go_before_the_one_after_the_next_is_read(analysis, mo
             alive.append(path)
             yield [Event(ph="X", name="op", ts=CLOCKS[1], dur=1)]
 
-    monkeypatch.setattr(perfetto, "read_events", read_events)
+    monkeypatch.setattr(kineto, "read_events", read_events)
     assert len(merged(analysis, "op")) == 80
 
 

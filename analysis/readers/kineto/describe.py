@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ...summary import POINT_TO_POINT, Collective, Transfer
+from ...summary import POINT_TO_POINT, Call, Transfer
 from .arguments import count, counts, label, size_in_bytes
-from .events import Mark
-from .job import Job
+from .events import EventMark
+from .job import JobInfo
 from .names import Role, operation_in
 
 _PEER_IN_NAME = re.compile(r"nccl:(?:send|recv) \d+(?:->|<-)(\d{1,9})\Z", re.ASCII)
@@ -20,7 +20,9 @@ _PEER_INPUT = {"send": 2, "recv": 2, "broadcast": 2, "reduce": 3, "gather": 3, "
 _SPLIT_INPUT = 4
 
 
-def describe(marks: Sequence[Mark], backend: str, job: Job, group: str | None = None) -> Collective:
+def describe(
+    marks: Sequence[EventMark], backend: str, job: JobInfo, group: str | None = None
+) -> Call:
     """A collective without its times. Where `marks` disagree, the earlier one is believed."""
     operation = _operation(marks)
     elements_in, elements_out = _elements(marks, operation)
@@ -34,7 +36,7 @@ def describe(marks: Sequence[Mark], backend: str, job: Job, group: str | None = 
         size = job.size_of(group) or size
 
     whole = _whole_buffer(operation, elements_in, elements_out, size)
-    return Collective(
+    return Call(
         operation,
         0.0,
         0.0,
@@ -49,7 +51,7 @@ def describe(marks: Sequence[Mark], backend: str, job: Job, group: str | None = 
     )
 
 
-def combine(kernel: Collective, parts: Sequence[Collective]) -> Collective:
+def combine(kernel: Call, parts: Sequence[Call]) -> Call:
     """Describe a kernel that ran a batch of calls, as batch_isend_irecv's does."""
     if len(parts) == 1:
         return parts[0]
@@ -70,7 +72,7 @@ def _total(sizes: list[int | None]) -> int | None:
     return None if None in sizes else count(sum(filter(None, sizes)))
 
 
-def _operation(marks: Sequence[Mark]) -> str:
+def _operation(marks: Sequence[EventMark]) -> str:
     # The call knows best: gloo runs reduce_scatter, and NCCL a barrier, as an all_reduce.
     names = [mark.name for mark in marks if mark.role is Role.CALL]
     names += [label(mark.arguments.collective) or "" for mark in marks]
@@ -79,7 +81,7 @@ def _operation(marks: Sequence[Mark]) -> str:
     return next((found for found in map(operation_in, names) if found != "unknown"), "unknown")
 
 
-def _elements(marks: Sequence[Mark], operation: str) -> tuple[int | None, int | None]:
+def _elements(marks: Sequence[EventMark], operation: str) -> tuple[int | None, int | None]:
     """The elements that this rank puts in, and those that it gets out."""
     ins: list[int | None] = []
     outs: list[int | None] = []
@@ -120,7 +122,9 @@ def _whole_buffer(
     return whole if whole != share else None
 
 
-def _peer(marks: Sequence[Mark], operation: str, members: tuple[int, ...] | None) -> int | None:
+def _peer(
+    marks: Sequence[EventMark], operation: str, members: tuple[int, ...] | None
+) -> int | None:
     if operation not in _PEER_INPUT:
         return None
     places = []
@@ -137,7 +141,9 @@ def _peer(marks: Sequence[Mark], operation: str, members: tuple[int, ...] | None
     return members[place] if place < len(members) else None
 
 
-def _split(marks: Sequence[Mark], dtype: str | None, total: int | None) -> tuple[int, ...] | None:
+def _split(
+    marks: Sequence[EventMark], dtype: str | None, total: int | None
+) -> tuple[int, ...] | None:
     """The bytes for each member of an uneven all_to_all. Splits count rows, not elements."""
     splits = [counts(mark.arguments.split) for mark in marks]
     splits += [counts(m.arguments.value(_SPLIT_INPUT)) for m in marks if m.role is Role.CALL]

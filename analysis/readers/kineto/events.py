@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from ...intervals import Floats
 from .arguments import Arguments, Identity
 from .names import PHASES, Role, role_of
-from .stream import DECODE_ERRORS
+from .repair import DECODE_ERRORS
 from .timeline import Longest, Stretches
 
 BAD_TIMES = "skipped events whose times are impossible"
@@ -39,7 +39,7 @@ Rows = NDArray[np.void]
 T = TypeVar("T")
 
 
-class Event(msgspec.Struct, gc=False):
+class TraceEvent(msgspec.Struct, gc=False):
     cat: str = ""
     name: str = ""
     tid: int | str | None = None
@@ -52,7 +52,7 @@ class ExactStart(msgspec.Struct, gc=False):
     ts: Decimal = Decimal(0)
 
 
-class Mark(NamedTuple):
+class EventMark(NamedTuple):
     """A name with its arguments. Most events of a training loop repeat an earlier one's."""
 
     role: Role
@@ -72,7 +72,7 @@ class _Memo(dict[Any, int]):
         return np.fromiter(map(self.__getitem__, keys), np.int64)
 
 
-decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
+decode_events = msgspec.json.Decoder(list[TraceEvent], strict=False).decode
 _decode_starts = msgspec.json.Decoder(list[ExactStart]).decode
 _encode = msgspec.json.Encoder().encode
 
@@ -84,7 +84,7 @@ class Events:
         self.notes: Counter[str] = Counter()
         self.count = 0
         self.reference_us: int | None = None  # Near enough for a float64 to be exact.
-        self.marks: list[Mark] = []
+        self.marks: list[EventMark] = []
         self.stretches: dict[Role, Stretches] = defaultdict(Stretches)
         self.operators: dict[int, Stretches] = defaultdict(  # By thread
             lambda: Stretches(MOST_OPERATOR_INTERVALS)
@@ -102,7 +102,7 @@ class Events:
         self._rows[role] = [rows]
         return rows
 
-    def add(self, events: list[Event], text: bytes) -> None:
+    def add(self, events: list[TraceEvent], text: bytes) -> None:
         self.count += len(events)
         if len(self._roles) > _REMEMBERED_NAMES:
             self._roles.clear()
@@ -126,7 +126,7 @@ class Events:
                 self.longest[role].add(start[at], end[at], at, lambda index: events[index].name)
 
     def _times(
-        self, events: list[Event], text: bytes, roles: NDArray[np.int64]
+        self, events: list[TraceEvent], text: bytes, roles: NDArray[np.int64]
     ) -> tuple[Floats, Floats, NDArray[np.bool_]]:
         """Starts, ends, and which events never ended. Events without times lose their role."""
         ts = _floats([event.ts for event in events])
@@ -151,7 +151,7 @@ class Events:
     def _add_rows(
         self,
         role: Role,
-        events: list[Event],
+        events: list[TraceEvent],
         start: Floats,
         end: Floats,
         unfinished: NDArray[np.bool_],
@@ -176,7 +176,9 @@ class Events:
 
     def _new_mark(self, key: tuple[int, str, bytes]) -> int:
         role, name, arguments = key
-        self.marks.append(Mark(Role(role), name, msgspec.json.decode(arguments, type=Arguments)))
+        self.marks.append(
+            EventMark(Role(role), name, msgspec.json.decode(arguments, type=Arguments))
+        )
         return len(self.marks) - 1
 
 

@@ -15,10 +15,10 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from ...summary import POINT_TO_POINT, Collective
+from ...summary import POINT_TO_POINT, Call
 from .describe import describe
-from .events import Events, Mark, Rows
-from .job import Job
+from .events import EventMark, Events, Rows
+from .job import JobInfo
 from .kernels import ToMicroseconds, enclosing
 from .names import Role, operation_in
 
@@ -27,7 +27,7 @@ _LIST_REDUCE_SCATTER = "c10d::reduce_scatter_"
 
 
 @dataclass(eq=False, slots=True)
-class _Call:
+class _Request:
     mark: int
     start: float
     end: float
@@ -47,20 +47,20 @@ class _Work:
     elements: int | None
     group: str | None
     sequence: int | None
-    call: _Call | None = None
+    call: _Request | None = None
 
 
-_Describer = Callable[[_Work], Collective]
+_Describer = Callable[[_Work], Call]
 
 
-def gloo_collectives(events: Events, job: Job, micros: ToMicroseconds) -> list[Collective]:
+def gloo_collectives(events: Events, job: JobInfo, micros: ToMicroseconds) -> list[Call]:
     annotations, rows = events.rows(Role.GLOO), events.rows(Role.CALL)
     if not len(annotations):
         return []
     marks, lanes = events.marks, list(map(str, events.threads))
     call_facts = cache(lambda mark: _call_facts(marks[mark]))
     work_facts = cache(lambda i: (operation_in(marks[i].name), marks[i].arguments.elements()))
-    calls = [_Call(i, start, end, *call_facts(i)) for i, start, end in _columns(rows, micros)]
+    calls = [_Request(i, start, end, *call_facts(i)) for i, start, end in _columns(rows, micros)]
     works = [
         _Work(*row, lanes[thread], *work_facts(row[0]), *job.recorded.get(key, (None, None)))
         for row, thread, key in zip(
@@ -82,10 +82,10 @@ def gloo_collectives(events: Events, job: Job, micros: ToMicroseconds) -> list[C
     _pair([call for index, call in enumerate(calls) if index not in on_gpu], queued)
 
     @cache
-    def describe_once(group: str | None, *indices: int) -> Collective:
+    def describe_once(group: str | None, *indices: int) -> Call:
         return describe([marks[index] for index in indices], "gloo", job, group)
 
-    def described(work: _Work) -> Collective:
+    def described(work: _Work) -> Call:
         return describe_once(work.group, work.mark, *([work.call.mark] if work.call else []))
 
     _infer_groups(queued, job, described)
@@ -97,7 +97,7 @@ def _columns(rows: Rows, micros: ToMicroseconds) -> list[tuple[int, float, float
     return list(zip(rows["mark"].tolist(), *times, strict=True))
 
 
-def _call_facts(mark: Mark) -> tuple[str, int | None, bool, bool]:
+def _call_facts(mark: EventMark) -> tuple[str, int | None, bool, bool]:
     operation, arguments = operation_in(mark.name), mark.arguments
     elements = arguments.elements(0)
     if operation in ("all_gather", "gather", "all_to_all", "reduce_scatter"):
@@ -114,7 +114,7 @@ def _call_facts(mark: Mark) -> tuple[str, int | None, bool, bool]:
     return operation, elements, blocks, has_parts
 
 
-def _infer_groups(works: list[_Work], job: Job, described: _Describer) -> None:
+def _infer_groups(works: list[_Work], job: JobInfo, described: _Describer) -> None:
     """Each group has workers of its own, and those of a newer group have higher thread ids."""
     known = {work.lane: group for work in works if (group := described(work).group)}
     known.update((work.lane, work.group) for work in works if work.group)
@@ -132,11 +132,11 @@ def _infer_groups(works: list[_Work], job: Job, described: _Describer) -> None:
         work.group = work.group or (earliest[work.lane] if certain else known.get(work.lane))
 
 
-def _pair(calls: list[_Call], works: list[_Work]) -> None:
+def _pair(calls: list[_Request], works: list[_Work]) -> None:
     # Sizes tell the calls of an operation apart only if both sides always have them.
     unsized = {call.operation for call in calls if call.elements is None}
     unsized |= {work.operation for work in works if work.elements is None}
-    queues: dict[object, tuple[list[_Call], list[_Work]]] = defaultdict(lambda: ([], []))
+    queues: dict[object, tuple[list[_Request], list[_Work]]] = defaultdict(lambda: ([], []))
     for call in calls:
         queues[call.operation, call.operation in unsized or (call.elements,)][0].append(call)
     for work in works:
@@ -154,7 +154,7 @@ def _in_recorded_order(works: list[_Work]) -> list[_Work]:
     return [work if work.sequence is None else numbered[work.group].pop() for work in works]
 
 
-def _pair_alike(calls: list[_Call], works: list[_Work]) -> None:
+def _pair_alike(calls: list[_Request], works: list[_Work]) -> None:
     """First come, first served; but pass over calls whose annotation is evidently missing."""
     starts = [call.start for call in calls]
     issued = [bisect_right(starts, work.start) for work in works]  # Calls made before each.
@@ -188,14 +188,14 @@ def _pair_alike(calls: list[_Call], works: list[_Work]) -> None:
         idle_since = max(idle_since, work.end)
 
 
-def _was_missed(calls: list[_Call], waiting: int, work: _Work, idle_since: float) -> bool:
+def _was_missed(calls: list[_Request], waiting: int, work: _Work, idle_since: float) -> bool:
     """Whether `work`, which started after the next two calls, belongs to the later one."""
     call, following = calls[waiting : waiting + 2]
     ignored_for = following.start - max(call.start, idle_since)
     return call.blocks or ignored_for > max(1000.0, 10 * (work.start - following.start))
 
 
-def _collectives(works: list[_Work], marks: list[Mark], described: _Describer) -> list[Collective]:
+def _collectives(works: list[_Work], marks: list[EventMark], described: _Describer) -> list[Call]:
     by_call: dict[object, list[_Work]] = defaultdict(list)
     for work in works:
         by_call[work.call or work].append(work)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...intervals import Floats, join, subtract, union
-from ...summary import Intervals, Step, no_intervals
+from ...intervals import Floats, Intervals, join, no_intervals, subtract, union
+from ...summary import StepSpan
 from .events import Events
 from .kernels import ToMicroseconds
 from .names import LEFT_OUT, PHASES, STEP_NAME, Role
@@ -47,15 +47,15 @@ def after_closure(events: Events, starts: Floats, ends: Floats) -> Floats:
     return np.where(last_backward > starts, np.maximum(last_backward, last_wait), starts)
 
 
-def read_steps(events: Events, micros: ToMicroseconds) -> tuple[list[Step], Intervals, float]:
+def read_steps(events: Events, micros: ToMicroseconds) -> tuple[list[StepSpan], Intervals, float]:
     """The steps, what our profiler left out, and the start of what it recorded after them."""
     rows = events.rows(Role.STEP)
-    steps: dict[int, Step] = {}
+    steps: dict[int, StepSpan] = {}
     gaps, leftover = [], float("inf")
     times = (micros(rows[column]).tolist() for column in ("start", "end"))
     for mark, start, end in zip(rows["mark"].tolist(), *times, strict=True):
         if match := STEP_NAME.match(events.marks[mark].name):
-            step = steps.setdefault(int(match[1]), Step(int(match[1]), start, end))
+            step = steps.setdefault(int(match[1]), StepSpan(int(match[1]), start, end))
             step.end = max(step.end, end)
         elif events.marks[mark].name == LEFT_OUT:
             gaps.append((start, end))

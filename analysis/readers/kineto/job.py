@@ -6,42 +6,44 @@ import os
 import re
 from typing import Any
 
+from msgspec.structs import replace
+
+from ....formats.trace import read_metadata
 from .arguments import Arguments, count, counts, label
 
 _RANK_IN_NAME = re.compile(r"(?<![a-z])(?:rank|worker)[-_ ]?(\d{1,6})(?!\d)", re.IGNORECASE)
 _LARGEST_WORLD = 1 << 20
 
 
-class Job:
+class JobInfo:
     """The rank, its process groups, and what our own profiler noted about its collectives."""
 
     def __init__(self, keys: dict[str, Any], path: str) -> None:
         info = _mapping(keys.get("distributedInfo"))
-        self.metadata = dict(_mapping(keys.get("stepwatch")))
-        stated = {**info, **{k: v for k, v in self.metadata.items() if v is not None}}
-        self.world_size = _rank_or_size(stated.get("world_size")) or None
-        self.rank = _rank_or_size(stated.get("rank"))
+        stored = _mapping(keys.get("stepwatch"))
+        ours = read_metadata(stored)
+        self.metadata = replace(ours, collectives=[]) if stored else None
+        self.world_size = _rank_or_size(ours.world_size or info.get("world_size")) or None
+        self.rank = _rank_or_size(info.get("rank") if ours.rank is None else ours.rank)
         if self.rank is None and (match := _RANK_IN_NAME.search(os.path.basename(path))):
             self.rank = int(match[1])
         self.backend = label(info.get("backend"))
-        self.host = label(self.metadata.get("host")) or label(keys.get("host_name"))
+        self.host = ours.host or label(keys.get("host_name"))
 
         self.groups: dict[str, tuple[int, ...]] = {}
         self.descriptions: dict[str, str] = {}
         self._sizes: dict[str, int | None] = {}
         self._backends: dict[str, str] = {}
-        for group in _mappings(info.get("pg_config")):
+        listed = info.get("pg_config")
+        for group in map(_mapping, listed if isinstance(listed, list) else ()):
             names = ("pg_name", "ranks", "pg_size", "pg_desc", "backend_config")
             self._add_group(*map(group.get, names))
-        for group in _mappings(self.metadata.get("groups")):
-            self._add_group(*map(group.get, ("name", "ranks", "size", "description", "backend")))
+        for own in ours.groups:
+            self._add_group(own.name, own.ranks or None, None, own.description, own.backend)
         self._listed = list(self._sizes)
 
         # By the `External id` of a gloo annotation: its group and sequence number.
-        self.recorded = {
-            count(entry.get("id")): (label(entry.get("group")), count(entry.get("seq")))
-            for entry in _mappings(self.metadata.pop("collectives", None))
-        }
+        self.recorded = {each.id: (each.group, count(each.seq)) for each in ours.collectives}
 
     def group_of(self, arguments: Arguments) -> str | None:
         """The group that an event names. What it says of a new group is kept."""
@@ -89,7 +91,3 @@ def _rank_or_size(value: Any) -> int | None:
 
 def _mapping(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
-
-
-def _mappings(value: Any) -> list[dict[str, Any]]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []

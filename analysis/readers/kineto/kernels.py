@@ -11,10 +11,10 @@ from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from ...intervals import Floats
-from ...summary import POINT_TO_POINT, Collective
+from ...summary import POINT_TO_POINT, Call
 from .describe import combine, describe
 from .events import Events, Rows
-from .job import Job
+from .job import JobInfo
 from .names import Role, kernel_backend
 
 Indices = NDArray[np.intp]
@@ -55,7 +55,7 @@ def enclosing(outer: Rows, threads: NDArray[np.int32], times: Floats) -> Indices
     return found
 
 
-def kernel_collectives(events: Events, job: Job, micros: ToMicroseconds) -> list[Collective]:
+def kernel_collectives(events: Events, job: JobInfo, micros: ToMicroseconds) -> list[Call]:
     """One collective for each communication kernel, in the order of their starts."""
     kernels, launches = events.rows(Role.COLLECTIVE_KERNEL), events.rows(Role.LAUNCH)
     if not len(kernels):
@@ -72,7 +72,7 @@ def kernel_collectives(events: Events, job: Job, micros: ToMicroseconds) -> list
     sequence = np.where(sequence >= 0, sequence, from_host)
 
     @cache
-    def described(backend: str | None, *indices: int) -> Collective:
+    def described(backend: str | None, *indices: int) -> Call:
         own = [events.marks[index] for index in indices if index >= 0]
         return describe(own, backend or kernel_backend(own[0].name) or "nccl", job)
 
@@ -80,12 +80,12 @@ def kernel_collectives(events: Events, job: Job, micros: ToMicroseconds) -> list
     def fields(*indices: int) -> tuple[object, ...]:
         return astuple(described(None, *indices))
 
-    collectives = [Collective(*fields(*indices)) for indices in zip(*marks, strict=True)]  # type: ignore[arg-type]
+    collectives = [Call(*fields(*indices)) for indices in zip(*marks, strict=True)]  # type: ignore[arg-type]
     unknown = [i for i in linked.nonzero()[0].tolist() if collectives[i].operation == "unknown"]
     for index, batch in _batches(unknown, hosts, around, threads, launched).items():
         parts = [described("nccl", *indices) for indices in batch]
         if parts := [part for part in parts if part.operation != "unknown"]:
-            collectives[index] = Collective(*astuple(combine(collectives[index], parts)))
+            collectives[index] = Call(*astuple(combine(collectives[index], parts)))
 
     lanes = [str(thread).removeprefix("stream ") for thread in events.threads]
     for collective, start, end, issued, has_launch, lane, number in zip(

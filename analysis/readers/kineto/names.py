@@ -6,7 +6,7 @@ import re
 from enum import IntEnum
 from functools import lru_cache
 
-from .skim import Verdict
+from .skim import Choice
 
 AFTER_LAST_STEP = "stepwatch: after the last step"
 LEFT_OUT = "stepwatch: left out"
@@ -113,17 +113,17 @@ def role_of(category: str, name: str) -> Role:
     return Role.OPERATOR if computes else Role.IGNORED
 
 
-def skim_verdict(category: str, name_start: str, *, everything: bool) -> Verdict:
+def skim_choice(category: str, name_start: str, *, everything: bool) -> Choice:
     """Judge an event by the start of its name. `everything` keeps all that has a role."""
     category = category.lower()
     if category == "kernel":
-        return Verdict.COLLECTIVE_KERNEL if kernel_backend(name_start) else Verdict.KERNEL
+        return Choice.COLLECTIVE_KERNEL if kernel_backend(name_start) else Choice.KERNEL
     if category in _OPERATORS:
-        return Verdict.KEEP if everything or name_start.startswith(_LANDMARKS) else Verdict.DROP
+        return Choice.KEEP if everything or name_start.startswith(_LANDMARKS) else Choice.DROP
     role = role_of(category, name_start)
     if role is Role.LAUNCH and not everything:
-        return Verdict.LAUNCH
-    return Verdict.DROP if role is Role.IGNORED else Verdict.KEEP
+        return Choice.LAUNCH
+    return Choice.DROP if role is Role.IGNORED else Choice.KEEP
 
 
 def _landmark_role(name: str) -> Role:

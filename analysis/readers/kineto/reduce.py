@@ -11,15 +11,15 @@ from typing import Any, Literal
 import numpy as np
 
 from ....common.errors import InputError
-from ...intervals import Floats
-from ...summary import Collective, Intervals, RankSummary, Span, Step, no_intervals
+from ...intervals import Floats, Intervals, no_intervals
+from ...summary import Call, NamedSpan, RankSummary, StepSpan
 from ..source import CUT_OFF
 from .events import BAD_TIMES, Events, decode_events
 from .gloo import gloo_collectives
 from .host import after_closure, operator_time, phase_times, read_steps
-from .job import Job
+from .job import JobInfo
 from .kernels import kernel_collectives, lacks_launches
-from .names import Role, skim_verdict
+from .names import Role, skim_choice
 from .skim import Skimmer
 from .stream import LOST_EVENTS, TraceStream
 
@@ -30,16 +30,16 @@ _SPAN_KINDS: dict[Role, Literal["host", "compute", "memory"]] = {
 }
 
 
-def reduce_trace(path: str) -> RankSummary:
+def summarize(path: str) -> RankSummary:
     events, keys, partial_view = _read(path, everything=False)
-    # The first pass bets on a GPU trace in Kineto's order. It loses rarely, and only time.
+    # The first pass drops what a GPU trace in Kineto's order doesn't need. Others are read again.
     if partial_view and (not _has_kernels(events) or lacks_launches(events)):
         del events
         events, keys, _ = _read(path, everything=True)
     if not events.count:
         cause = "is cut off before its first event" if events.notes[CUT_OFF] else "has no events"
         raise InputError(f"{path}: the trace {cause}")
-    return _summarize(path, events, keys)
+    return _summary_of(path, events, keys)
 
 
 def _read(path: str, *, everything: bool) -> tuple[Events, dict[str, Any], bool]:
@@ -47,7 +47,7 @@ def _read(path: str, *, everything: bool) -> tuple[Events, dict[str, Any], bool]
     events = Events()
     with closing(TraceStream(path)) as stream:
         everything = everything or stream.keys.get("deviceProperties") == []
-        skimmer = Skimmer(partial(skim_verdict, everything=everything))
+        skimmer = Skimmer(partial(skim_choice, everything=everything))
         for block, text in stream.blocks(decode_events, skimmer):
             events.add(block, text)
     events.notes += stream.notes
@@ -58,8 +58,8 @@ def _has_kernels(events: Events) -> bool:
     return Role.KERNEL in events.stretches or bool(len(events.rows(Role.COLLECTIVE_KERNEL)))
 
 
-def _summarize(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
-    job = Job(keys, path)
+def _summary_of(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
+    job = JobInfo(keys, path)
     source, compute = _compute(events)
     memory = events.stretches[Role.MEMORY].merged()
     phases = phase_times(events)
@@ -107,7 +107,9 @@ def _summarize(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
         phases={name: micros(intervals) for name, intervals in phases.items()},
         left_out=left_out,
         spans=[
-            Span(span.kind, span.name, (span.start - origin) / 1000, (span.end - origin) / 1000)
+            NamedSpan(
+                span.kind, span.name, (span.start - origin) / 1000, (span.end - origin) / 1000
+            )
             for span in spans
         ],
         metadata=job.metadata,
@@ -133,13 +135,13 @@ def _compute(events: Events) -> tuple[Literal["kernels", "operators"] | None, In
     return "operators", operator_time(events)
 
 
-def _spans(events: Events, *, with_operators: bool) -> list[Span]:
+def _spans(events: Events, *, with_operators: bool) -> list[NamedSpan]:
     """In the events' nanoseconds."""
     spans = []
     for role, longest in events.longest.items():
         if role is Role.OPERATOR and not with_operators:
             continue
-        own = [Span(_SPAN_KINDS.get(role, "host"), *event) for event in longest.events()]
+        own = [NamedSpan(_SPAN_KINDS.get(role, "host"), *event) for event in longest.events()]
         if role is Role.OPTIMIZER and own:
             starts = after_closure(events, *np.array([(span.start, span.end) for span in own]).T)
             for span, start in zip(own, starts.tolist(), strict=True):
@@ -148,9 +150,7 @@ def _spans(events: Events, *, with_operators: bool) -> list[Span]:
     return sorted(spans, key=lambda span: (span.start, -span.end, span.name, span.kind))
 
 
-def _in_issue_order(
-    collectives: list[Collective], steps: list[Step], leftover: float
-) -> list[Collective]:
+def _in_issue_order(collectives: list[Call], steps: list[StepSpan], leftover: float) -> list[Call]:
     """Sort by issue and give each its step. One whose issue is missing keeps its place in line."""
     collectives.sort(key=lambda collective: collective.start)
     first_issued: dict[str, float] = {}
@@ -177,7 +177,7 @@ def _in_issue_order(
     return [collectives[index] for index in order if when[index] < leftover]
 
 
-def _unrecognised(events: Events, job: Job, collectives: list[Collective]) -> str | None:
+def _unrecognised(events: Events, job: JobInfo, collectives: list[Call]) -> str | None:
     if job.world_size == 1:  # Alone, NCCL has nothing to launch.
         return None
     backends = {collective.backend for collective in collectives}

@@ -6,7 +6,10 @@ import json
 import re
 from collections.abc import Iterator
 
+import msgspec
+
 MAX_DEPTH = 100
+DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 QUOTES = "repaired unescaped quotes"
 BACKSLASHES = "repaired unescaped backslashes"
@@ -26,7 +29,8 @@ _ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _CONTROL = re.compile(r"[\x00-\x1f]")
 
 # A quote ends a string only if what follows it fits the string's place.
-_KEY = rb'"(?:[^"\\\n]|\\.){0,200}"\s*:'
+_NOT_IN_A_STRING = rb'(?!\s*\d+")'  # No real value is a number that runs into a quote.
+_KEY = rb'"(?:[^"\\\n]|\\.){0,200}"\s*:' + _NOT_IN_A_STRING
 _CLOSERS = rb"(?:\s*[\]}]){1,%d}\s*(?:,\s*(?:[-\"{\[\]}\dtfn]|\Z)|\Z)" % MAX_DEPTH
 _AFTER_KEY = re.compile(rb"\s*:")
 _AFTER_MEMBER = re.compile(rb"(?:\s*,)+\s*%b|\s+%b|(?:\s*,)?(?=\s*\})%b" % (_KEY, _KEY, _CLOSERS))
@@ -34,7 +38,7 @@ _AFTER_ITEM = re.compile(
     rb'\s*,\s*(?:["\[{]|(?:%b|true|false|null|N/A)\s*[,\]])|(?:\s*,)?(?=\s*\])%b'
     % (_NUMBER, _CLOSERS)
 )
-_AFTER_EVENT_NAME = re.compile(rb'"(?=,\s*"pid":)|"ph":')
+_AFTER_EVENT_NAME = re.compile(rb'"(?=,\s*"pid":%b)|"ph":' % _NOT_IN_A_STRING)
 _AFTER_VALID_STRING = re.compile(rb"\s*[,\]}]")
 _STARTS_WITH_KEY = re.compile(_KEY)
 
@@ -49,6 +53,14 @@ class BeyondRepairError(Exception):
 
 class TooDeepError(Exception):
     """The value is nested more than MAX_DEPTH levels deep."""
+
+
+def is_json(text: bytes) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except DECODE_ERRORS:
+        return False
+    return True
 
 
 class Repair:

@@ -26,7 +26,7 @@ _PH = int.from_bytes(b'"ph"', "little")
 Positions = NDArray[np.intp]
 
 
-class Verdict(IntEnum):
+class Choice(IntEnum):
     DROP = 0
     KEEP = 1
     KERNEL = 2  # Keep.
@@ -37,12 +37,12 @@ class Verdict(IntEnum):
 class Skimmer:
     """Called with a text and the range of some whole events; returns a JSON array of fewer."""
 
-    def __init__(self, judge: Callable[[str, str], Verdict]) -> None:
+    def __init__(self, judge: Callable[[str, str], Choice]) -> None:
         self.dropped_any = False
         self._judge = judge
         self._layout: tuple[int, int, int] | None = None
         self._hashes = np.zeros(1 << _SLOT_BITS, np.uint64)
-        self._verdicts = np.full(1 << _SLOT_BITS, Verdict.KEEP, np.uint8)
+        self._choices = np.full(1 << _SLOT_BITS, Choice.KEEP, np.uint8)
 
     def __call__(self, text: bytes, start: int, end: int) -> bytes:
         self._layout = self._layout or _find_layout(text, start)
@@ -61,9 +61,9 @@ class Skimmer:
 
         phases = starts + to_phase
         timed = (data[phases] == ord("X")).nonzero()[0]
-        verdicts = np.zeros(len(starts), np.uint8)
-        verdicts[timed] = self._look_up(_windows(text, f"V{width}")[phases[timed]])
-        keep = _to_keep(verdicts)
+        choices = np.zeros(len(starts), np.uint8)
+        choices[timed] = self._look_up(_windows(text, f"V{width}")[phases[timed]])
+        keep = _to_keep(choices)
         # A brace that follows no key may open an event that is laid out in another way.
         others = braces[~opens_event]
         strays = others[(data[others - 1] != ord(":")) & (data[others - 2] != ord(":"))]
@@ -80,25 +80,25 @@ class Skimmer:
         words = openings.view("<u8").reshape(len(openings), openings.itemsize // 8)
         hashes = (words ^ (words >> np.uint64(29))) @ _MULTIPLIERS[: words.shape[1]]
         slots = (hashes >> np.uint64(64 - _SLOT_BITS)).astype(np.intp)
-        verdicts: NDArray[np.uint8] = self._verdicts[slots]
+        choices: NDArray[np.uint8] = self._choices[slots]
         if len(new := (self._hashes[slots] != hashes).nonzero()[0]):
-            judged: dict[int, Verdict] = {}
+            judged: dict[int, Choice] = {}
             new_hashes = hashes[new].tolist()
             for hashed, index in dict(zip(new_hashes, new.tolist(), strict=True)).items():
-                judged[hashed] = self._verdict(openings[index].tobytes())
+                judged[hashed] = self._choice(openings[index].tobytes())
                 self._hashes[slots[index]] = hashed
-                self._verdicts[slots[index]] = judged[hashed]
-            verdicts[new] = np.frombuffer(bytes(map(judged.__getitem__, new_hashes)), np.uint8)
-        return verdicts
+                self._choices[slots[index]] = judged[hashed]
+            choices[new] = np.frombuffer(bytes(map(judged.__getitem__, new_hashes)), np.uint8)
+        return choices
 
-    def _verdict(self, opening: bytes) -> Verdict:
+    def _choice(self, opening: bytes) -> Choice:
         match = _OPENING.match(opening)
         if match is None:
-            return Verdict.KEEP
+            return Choice.KEEP
         category, name, closed = match.groups()
         # A long category leaves little of the name, but no such category is judged by names.
         if not closed and len(name) < NAME_BYTES and len(category) <= _LONGEST_CATEGORY:
-            return Verdict.KEEP
+            return Choice.KEEP
         return self._judge(category.decode(errors="replace"), name.decode(errors="replace"))
 
 
@@ -119,14 +119,14 @@ def _windows(text: bytes, dtype: str) -> NDArray[np.void]:
     return np.ndarray(len(text) - np.dtype(dtype).itemsize + 1, dtype, text, strides=(1,))
 
 
-def _to_keep(verdicts: NDArray[np.uint8]) -> NDArray[np.bool_]:
-    keep: NDArray[np.bool_] = verdicts != 0
-    launches = (verdicts == int(Verdict.LAUNCH)).nonzero()[0]
+def _to_keep(choices: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    keep: NDArray[np.bool_] = choices != 0
+    launches = (choices == int(Choice.LAUNCH)).nonzero()[0]
     # Where launches far outnumber kernels they are written apart, and any may be needed.
-    if 0 < len(launches) <= 2 * np.count_nonzero(verdicts == int(Verdict.KERNEL)):
-        near = np.zeros(len(verdicts) + 2 * _NEIGHBOURS, bool)
+    if 0 < len(launches) <= 2 * np.count_nonzero(choices == int(Choice.KERNEL)):
+        near = np.zeros(len(choices) + 2 * _NEIGHBOURS, bool)
         near[: 2 * _NEIGHBOURS] = near[-2 * _NEIGHBOURS :] = True
-        collectives = (verdicts == int(Verdict.COLLECTIVE_KERNEL)).nonzero()[0]
+        collectives = (choices == int(Choice.COLLECTIVE_KERNEL)).nonzero()[0]
         near[collectives[:, None] + np.arange(2 * _NEIGHBOURS + 1)] = True
         keep[launches[1:]] = near[launches[1:] + _NEIGHBOURS]
     return keep

@@ -9,22 +9,26 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from typing import Any, TypeVar
 
 import msgspec
 
 from ....common.errors import InputError
 from ..source import BROKEN_GZIP, CUT_OFF, NotATraceError, read_text
-from .repair import MAX_DEPTH, BeyondRepairError, IncompleteError, Repair, TooDeepError
+from .repair import (
+    DECODE_ERRORS,
+    MAX_DEPTH,
+    BeyondRepairError,
+    IncompleteError,
+    Repair,
+    TooDeepError,
+)
 
 MAX_PIECE_BYTES = 16 << 20  # One event, or the keys before or after the events.
 SMALL_TRACE_BYTES = 4 << 20  # Up to here every event is decoded, and so checked.
 
 LOST_EVENTS = "skipped events that are damaged beyond repair"
 LOST_KEYS = "skipped metadata that is damaged beyond repair"
-
-DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BOUNDARY = re.compile(rb'\}(?=\s*,\s*\{\s*"(?:ph|name|cat|args|bp|dur|id|pid|tid|ts|s)"\s*:)')
@@ -36,13 +40,6 @@ _REPAIR_REACH = 64
 
 T = TypeVar("T")
 Skim = Callable[[bytes, int, int], bytes]
-
-
-def read_events(path: str) -> Iterator[list[dict[str, Any]]]:
-    """Yield all events of a trace, repaired, some thousands at a time and in file order."""
-    with closing(TraceStream(str(path))) as stream:
-        for events, _ in stream.blocks(msgspec.json.Decoder(list[dict[str, Any]]).decode):
-            yield events
 
 
 def starts_with_events(text: bytes) -> bool:

@@ -8,8 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from ...intervals import Floats, union
-from ...summary import Intervals, no_intervals
+from ...intervals import Floats, Intervals, no_intervals, union
 
 KEPT_SPANS = 300  # For each role.
 LONGEST_NAME = 120

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from stepwatch.analysis.matching.match import match
-from stepwatch.analysis.summary import Collective, RankSummary
+from stepwatch.analysis.summary import Call, RankSummary
 from tests.analysis.synthetic import Job, pipeline, window_of
 
 
@@ -19,7 +19,7 @@ def test_short_calls_that_recur_regularly_get_their_true_offset(seed):
 
     def summary(rank):
         calls = [
-            Collective("all_reduce", end - scale * chance.uniform(5, 12), end, backend=backend)
+            Call("all_reduce", end - scale * chance.uniform(5, 12), end, backend=backend)
             for end in (each + scale * chance.uniform(0, 2) for each in ends)
         ]
         origin = round(1e12 + 1e3 * offsets[rank])

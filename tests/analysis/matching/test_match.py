@@ -9,7 +9,8 @@ import pytest
 from stepwatch import analyze
 from stepwatch.analysis.analyze import analyze_summaries
 from stepwatch.analysis.matching.match import match
-from stepwatch.analysis.summary import Collective, RankSummary, Step, Transfer, summarize
+from stepwatch.analysis.readers.reader import summarize
+from stepwatch.analysis.summary import Call, RankSummary, StepSpan, Transfer
 from tests.analysis.synthetic import (
     STYLES,
     Job,
@@ -141,7 +142,7 @@ def test_a_sender_that_leaves_early_is_not_the_transfer(style, tmp_path):
 
 
 def summary(rank, calls, world_size=2, **fields):
-    steps = [Step(1, 0.0, 20_000.0)]
+    steps = [StepSpan(1, 0.0, 20_000.0)]
     return RankSummary(
         rank=rank, world_size=world_size, collectives=calls, steps=steps, duration=2e4, **fields
     )
@@ -155,10 +156,7 @@ def only_window(*summaries):
 def test_a_root_that_leaves_early_is_not_the_transfer():
     times = [(1000, 1020), (100, 1500), (9000, 9500)]
     window = only_window(
-        *(
-            summary(r, [Collective("broadcast", *t, step=1)], 3, host="a")
-            for r, t in enumerate(times)
-        )
+        *(summary(r, [Call("broadcast", *t, step=1)], 3, host="a") for r, t in enumerate(times))
     )
     assert [rank.wait_us for rank in window.ranks] == [0, 900, 0]
     assert window.collectives[0].transfer_us == 500
@@ -166,7 +164,7 @@ def test_a_root_that_leaves_early_is_not_the_transfer():
 
 def test_workers_that_finish_out_of_order_are_matched_in_order_of_issue():
     def calls(*times):
-        return [Collective("all_reduce", *each, bytes=8, backend="gloo") for each in times]
+        return [Call("all_reduce", *each, bytes=8, backend="gloo") for each in times]
 
     first = summary(0, calls((100, 5000), (200, 4000), (9000, 9500)), host="a")
     second = summary(1, calls((3000, 4000), (3500, 5000)), host="a")
@@ -176,7 +174,7 @@ def test_workers_that_finish_out_of_order_are_matched_in_order_of_issue():
 def test_sequence_numbers_that_ran_apart_are_not_believed():
     def calls(first):
         return [
-            Collective(name, at * 2000, at * 2000 + 500, group="0", sequence=first + at)
+            Call(name, at * 2000, at * 2000 + 500, group="0", sequence=first + at)
             for at, name in enumerate(["all_reduce", "barrier"] * 2)
         ]
 
@@ -189,7 +187,7 @@ def test_split_groups_that_share_a_name_stay_apart():
         *(
             summary(
                 rank,
-                [Collective("all_reduce", 100 * rank, 1000, group="3", sequence=1)],
+                [Call("all_reduce", 100 * rank, 1000, group="3", sequence=1)],
                 4,
                 groups={"3": (0, 1) if rank < 2 else (2, 3)},
             )
@@ -201,16 +199,16 @@ def test_split_groups_that_share_a_name_stay_apart():
 
 
 def test_a_kernel_without_its_launch_joins_by_time():
-    whole = [Collective("all_reduce", at, at + 900, at, bytes=at) for at in (1000, 4000, 8000)]
-    edge = [Collective("send_recv", 1700, 1900), *whole[1:]]
+    whole = [Call("all_reduce", at, at + 900, at, bytes=at) for at in (1000, 4000, 8000)]
+    edge = [Call("send_recv", 1700, 1900), *whole[1:]]
     window = only_window(summary(0, whole), summary(1, edge))
     assert [(rank.matched, rank.wait_us) for rank in window.ranks] == [(3, 700), (3, 0)]
     assert [each.operation for each in window.operations] == ["all_reduce"]
 
 
 def test_a_call_that_the_trace_cut_short_is_no_transfer():
-    calls = [Collective("all_reduce", 1000, 2000), Collective("all_reduce", 3000, 4000)]
-    cut = [calls[0], Collective("all_reduce", 3000, 3010, finished=False)]
+    calls = [Call("all_reduce", 1000, 2000), Call("all_reduce", 3000, 4000)]
+    cut = [calls[0], Call("all_reduce", 3000, 3010, finished=False)]
     window = only_window(summary(0, calls), summary(1, cut))
     assert [(rank.matched, rank.wait_us) for rank in window.ranks] == [(1, 0), (1, 0)]
 
@@ -220,7 +218,7 @@ def test_batches_that_pass_data_round_a_ring_are_one_exchange():
         parts = Transfer("send", (rank + 1) % 3, 10**6), Transfer("recv", (rank - 1) % 3, 10**6)
         late = 3000 * (rank == 2)
         return [
-            Collective("send_recv", at + late, at + 3500, at, 1, 2 * 10**6, transfers=parts)
+            Call("send_recv", at + late, at + 3500, at, 1, 2 * 10**6, transfers=parts)
             for at in (1000, 6000, 11_000)
         ]
 

@@ -7,8 +7,11 @@ from pathlib import Path
 import fsspec
 import pytest
 
+from stepwatch._cli import main
+from stepwatch.analysis.readers import reader
 from stepwatch.analysis.readers.discovery import find_traces
-from stepwatch.analysis.summary import summarize
+from stepwatch.analysis.readers.reader import summarize
+from stepwatch.analysis.summary import RankSummary
 from stepwatch.common.errors import InputError
 from tests.analysis.readers.traces import kineto_text, training
 
@@ -97,3 +100,26 @@ def test_a_path_without_traces_is_named(path, cause):
 def test_no_path_at_all_is_refused():
     with pytest.raises(InputError, match="no trace file or folder"):
         find_traces([])
+
+
+def test_a_reader_of_folders_needs_only_its_place_in_the_table(monkeypatch):
+    class FolderReader:
+        def trace_of(self, path, *, even_damaged):
+            before, found, _ = path.partition(".folder")
+            return before + found if found else None
+
+        def summarize(self, path):
+            return RankSummary(path=path, rank=0, world_size=2, duration=5.0)
+
+        def read_events(self, path):
+            yield [{"ph": "X", "name": "from a folder", "ts": 1, "dur": 2}]
+
+    monkeypatch.setattr(reader, "READERS", [FolderReader(), *reader.READERS])
+    Path("run/a.folder/inner").mkdir(parents=True)
+    for name in ("a.folder/inner/trace_view.json", "a.folder/info.txt", "rank1.json"):
+        Path("run", name).write_bytes(TRACE)
+
+    assert find_traces("run") == ["run/a.folder", "run/rank1.json"]
+    assert main(["analyze", "run", "--perfetto", "merged.json"]) == 0
+    names = {each["name"] for each in json.loads(Path("merged.json").read_text())["traceEvents"]}
+    assert {"from a folder", "ProfilerStep#5"} <= names

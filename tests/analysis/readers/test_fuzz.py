@@ -9,8 +9,8 @@ import random
 import numpy as np
 import pytest
 
+from stepwatch.analysis.readers.kineto.reader import read_events
 from stepwatch.analysis.readers.kineto.repair import Repair
-from stepwatch.analysis.readers.kineto.stream import read_events
 from stepwatch.common.errors import InputError
 from tests.analysis.readers.test_gloo import call, work
 from tests.analysis.readers.traces import essence, job, kineto_text, read_bytes, training

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from stepwatch.analysis.summary import summarize
+from stepwatch.analysis.readers.reader import summarize
 from tests.analysis.readers.traces import annotation, job, operator, read, tensor
 from tests.support.needs import need_pinned_torch
 from tests.support.ranks import run_python

@@ -1,6 +1,6 @@
 import pytest
 
-from stepwatch.analysis.summary import Collective, Transfer
+from stepwatch.analysis.summary import Call, Transfer
 from tests.analysis.readers.traces import (
     AUTOGRAD,
     annotation,
@@ -30,7 +30,7 @@ def only(events, keys=None):
 
 
 def test_a_collective_has_the_kernels_time_and_the_annotations_name(either_size):
-    assert read(training()).collectives[1] == Collective(
+    assert read(training()).collectives[1] == Call(
         "all_reduce", 1520, 1670, 1515, 6, 4000, "float32", lane="20", input_bytes=4000
     )
 

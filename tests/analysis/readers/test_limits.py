@@ -7,7 +7,7 @@ import pytest
 
 from stepwatch.analysis.readers import source
 from stepwatch.analysis.readers.kineto import events
-from stepwatch.analysis.summary import summarize
+from stepwatch.analysis.readers.reader import summarize
 from stepwatch.common.errors import InputError
 from tests.analysis.readers.traces import (
     kineto_text,

@@ -6,10 +6,13 @@ import sys
 import numpy as np
 import pytest
 
+from stepwatch.analysis.diagnosis.straggler_activity import host_activity
 from stepwatch.analysis.intervals import length, union
 from stepwatch.analysis.readers.discovery import find_traces
 from stepwatch.analysis.readers.kineto import stream
-from stepwatch.analysis.summary import Activity, RankSummary, Step, summarize
+from stepwatch.analysis.readers.reader import summarize
+from stepwatch.analysis.summary import RankSummary, StepSpan
+from stepwatch.formats.trace import TraceMetadata
 from tests.analysis.readers.traces import (
     annotation,
     essence,
@@ -27,7 +30,7 @@ from tests.support.ranks import run_python
 def test_a_summary_has_the_steps_and_the_devices_time(either_size):
     summary = read(training(), {**job(), "host_name": "node7"})
     assert (summary.rank, summary.world_size, summary.host) == (1, 4, "node7")
-    assert summary.steps == [Step(5, 0, 1000), Step(6, 1000, 2000), Step(7, 2000, 3000)]
+    assert summary.steps == [StepSpan(5, 0, 1000), StepSpan(6, 1000, 2000), StepSpan(7, 2000, 3000)]
     assert summary.compute.tolist() == [[200.5, 500.5], [1200.5, 1500.5], [2200.5, 2500.5]]
     assert (summary.compute_source, length(summary.memory)) == ("kernels", 60)
     assert {span.kind for span in summary.spans} == {"host", "compute", "memory"}
@@ -36,9 +39,15 @@ def test_a_summary_has_the_steps_and_the_devices_time(either_size):
 
 def test_a_summary_survives_bytes_and_pickle():
     summary = read(training(), {**job(), "stepwatch": {"window": "w", "collectives": [{"id": 1}]}})
-    assert summary.metadata == {"window": "w"}
+    assert summary.metadata == TraceMetadata(window="w")
     assert essence(RankSummary.from_bytes(summary.to_bytes())) == essence(summary)
     assert essence(pickle.loads(pickle.dumps(summary))) == essence(summary)
+
+
+def test_a_damaged_key_of_our_metadata_costs_only_itself():
+    stored = {"run_id": "r", "steps": "all", "rank": 3, "host": [], "of a later version": 1}
+    summary = read(training(), {**job(), "stepwatch": stored})
+    assert (summary.metadata, summary.rank) == (TraceMetadata(run_id="r", rank=3), 3)
 
 
 def test_only_the_longest_events_are_kept_by_name():
@@ -65,20 +74,20 @@ def test_what_our_profiler_recorded_after_the_last_step_is_left_out():
     [
         (
             [[0, 100]],
-            Activity("data", 0.99, "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"),
+            ("data", 0.99, "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"),
         ),
-        ([[1110, 1260], [120, 250]], Activity("forward", 1, "my block")),
+        ([[1110, 1260], [120, 250]], ("forward", 1, "my block")),
         (
             [[280, 380]],
-            Activity("backward", 0.8, "autograd::engine::evaluate_function: MmBackward0"),
+            ("backward", 0.8, "autograd::engine::evaluate_function: MmBackward0"),
         ),
-        ([[800, 900]], Activity("optimizer", 1, "Optimizer.step#SGD.step")),
-        ([[610, 790]], Activity("other", 1, None)),
-        ([], Activity("other", 0, None)),
+        ([[800, 900]], ("optimizer", 1, "Optimizer.step#SGD.step")),
+        ([[610, 790]], ("other", 1, None)),
+        ([], ("other", 0, None)),
     ],
 )
 def test_what_the_host_was_doing(stretches, expected):
-    assert read(training()).activity(np.array(stretches)) == expected
+    assert host_activity(read(training()), np.reshape(stretches, (-1, 2))) == expected
 
 
 def test_an_optimizer_step_that_wraps_the_whole_step_counts_only_for_its_own_time():
@@ -116,7 +125,7 @@ def test_a_single_process_really_has_no_communication():
 
 def test_reading_imports_neither_torch_nor_fsspec(tmp_path):
     read(training())
-    code = "from stepwatch.analysis.summary import *; summarize('trace.json')\n"
+    code = "from stepwatch.analysis.readers.reader import *; summarize('trace.json')\n"
     code += "import sys; print(*sys.modules)"
     modules = run_python(["-c", code], cwd=tmp_path).output.split()
     assert "msgspec" in modules and not {"torch", "fsspec", "rich"} & set(modules)

@@ -10,7 +10,7 @@ import pytest
 
 from stepwatch.analysis.readers import source
 from stepwatch.analysis.readers.kineto import repair, stream
-from stepwatch.analysis.readers.kineto.stream import read_events
+from stepwatch.analysis.readers.kineto.reader import read_events
 from stepwatch.analysis.readers.source import NotATraceError
 from stepwatch.common.errors import InputError
 from tests.analysis.readers.traces import (

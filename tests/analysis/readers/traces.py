@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from stepwatch.analysis.summary import summarize
+from stepwatch.analysis.readers.reader import summarize
 
 MAIN, AUTOGRAD, COMPUTE_STREAM, NCCL_STREAM = 100, 101, 7, 20
 START = 5_000_000

@@ -3,7 +3,7 @@
 import pytest
 
 from stepwatch import report
-from stepwatch.formats.analysis import Span
+from stepwatch.formats.analysis import Bar
 from tests.reports.browser import chromium, open_page, wait_for_charts
 from tests.reports.made_up import MadeUpRun, long_run, made_up_window
 from tests.support.waiting import wait_until
@@ -29,7 +29,7 @@ def made(tmp_path_factory):
     first = made_up_window(late=1, name=MARKUP, groups=4)
     first.metadata, first.warnings = {MARKUP: [MARKUP]}, [MARKUP]
     first.operations[0].group = first.ranks[0].host = MARKUP
-    first.timeline.lanes[0].spans.append(Span("host", "<b>bold</b>", 0, 90e3))
+    first.timeline.lanes[0].spans.append(Bar("host", "<b>bold</b>", 0, 90e3))
     run.profile(first, made_up_window(late=2, first_step=40, saving_pct=5))
     run.paces({0: {"host": MARKUP}})
     run.end()
