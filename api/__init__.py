@@ -6,29 +6,19 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from stepwatch.formats.version import VERSION as _VERSION
 
 if _TYPE_CHECKING:
-    from stepwatch.analysis.analyze import analyze
-    from stepwatch.common.errors import InputError
-    from stepwatch.formats.analysis import Analysis
-    from stepwatch.formats.progress import Alert, Progress
-    from stepwatch.formats.stall_report import StallReport
-    from stepwatch.integrations.lightning import DistProfiler, ScheduledProfiler, TimeMonitor
-    from stepwatch.reports.html import report
-    from stepwatch.runtime.run.sections import section
+    from stepwatch.analysis.analyze import analyze as analyze
+    from stepwatch.common.errors import InputError as InputError
+    from stepwatch.formats.analysis import Analysis as Analysis
+    from stepwatch.formats.progress import Alert as Alert
+    from stepwatch.formats.progress import Progress as Progress
+    from stepwatch.formats.stall_report import StallReport as StallReport
+    from stepwatch.integrations.lightning import DistProfiler as DistProfiler
+    from stepwatch.integrations.lightning import ScheduledProfiler as ScheduledProfiler
+    from stepwatch.integrations.lightning import TimeMonitor as TimeMonitor
+    from stepwatch.reports.html import report as report
+    from stepwatch.runtime.run.sections import section as section
 
 __version__ = _VERSION
-__all__ = [
-    "Alert",
-    "Analysis",
-    "DistProfiler",
-    "InputError",
-    "Progress",
-    "ScheduledProfiler",
-    "StallReport",
-    "TimeMonitor",
-    "analyze",
-    "report",
-    "section",
-]
 
 # Loaded on first use, so that reading traces never pays for importing torch.
 _HOMES = {
@@ -44,6 +34,7 @@ _HOMES = {
     "report": "reports.html",
     "section": "runtime.run.sections",
 }
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> object:

@@ -37,6 +37,10 @@ def byte_size(count: float) -> str:
     return f"{count:,.1f} TB"
 
 
+def percent(value: float) -> str:
+    return f"{value:.0f}%" if value >= 9.95 else f"{value:.1f}%"
+
+
 def rank_list(ranks: Iterable[int], most_runs: int = 8) -> str:
     """'rank 1' or 'ranks 0, 2-7', cut short after `most_runs` runs of neighbours."""
     ordered = sorted(set(ranks))

@@ -10,9 +10,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from ..common.errors import InputError
-
-FORMAT = 1
+from .stored import decode
+from .version import FORMAT
 
 VerdictKind = Literal[
     "straggler", "slow_link", "communication", "uneven", "idle", "healthy", "unknown"
@@ -34,8 +33,8 @@ class Straggler(msgspec.Struct, kw_only=True):
     caused_wait_us: float  # summed over the ranks that waited
     host: str | None = None
     share_pct: float  # of all waiting in the window
-    last_in: int  # the collectives that it joined last...
-    collectives: int  # ...out of this many matched ones
+    last_in: int  # how many of its `collectives` it joined last
+    collectives: int  # the matched ones
     doing: list[Activity] = []  # longest first
 
 
@@ -249,10 +248,4 @@ class Analysis(msgspec.Struct, kw_only=True):
     @classmethod
     def from_json(cls, content: bytes | str, source: str = "analysis.json") -> Analysis:
         """Load the content of an `analysis.json`; `source` names it in errors."""
-        try:
-            analysis = msgspec.json.decode(content, type=cls)
-        except msgspec.DecodeError as error:
-            raise InputError(f"{source}: not a stepwatch analysis: {error}") from None
-        if analysis.format != FORMAT:
-            raise InputError(f"{source}: has format {analysis.format}; this version reads {FORMAT}")
-        return analysis
+        return decode(content, cls, source)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from time import time as now
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
@@ -38,7 +38,7 @@ class PaceEvent(Event, kw_only=True):
     train_step: int
     steps: int
     step_seconds: float
-    slowest_seconds: float
+    slowest_seconds: float = 0.0
     phases: dict[str, float] = {}
     waited: dict[str, float] = {}  # The part of each phase that was waiting for other ranks.
 
@@ -98,3 +98,13 @@ class EndEvent(Event, kw_only=True):
     phase_seconds: dict[str, float] = {}
     sections: list[str] = []  # The phases that the user named.
     communication: Communication | None = None
+
+
+EVENT_TYPES: dict[str, type[Event]] = {
+    "start": StartEvent,
+    "pace": PaceEvent,
+    "window": WindowEvent,
+    "end": EndEvent,
+    **dict.fromkeys(("validation", "checkpoint", "section"), PauseEvent),
+    **dict.fromkeys(get_args(FindingKind), FindingEvent),
+}

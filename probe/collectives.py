@@ -10,6 +10,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+import torch
+import torch.distributed as dist
+
 from ..analysis.metrics.traffic import bus_factor
 from ..formats.probe import CollectivePoint
 from .job import ProbeJob
@@ -50,9 +53,6 @@ def _measure(job: ProbeJob, op: str, size: int, seconds: float) -> CollectivePoi
 
 def _prepare(job: ProbeJob, op: str, size: int) -> tuple[Callable[[], object], int]:
     """The call, and its true size in bytes."""
-    import torch
-    import torch.distributed as dist
-
     zeros = partial(torch.zeros, dtype=torch.float32, device=job.device)
     if op == "all_gather":
         part = size // 4 // job.world_size

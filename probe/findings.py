@@ -12,6 +12,7 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 
+from ..common.grouping import group_by
 from ..formats.probe import LinkSpeed, Outlier, RankSpeed
 
 # A share of the others' speed below which a rank or link stands out. CPUs share caches and
@@ -72,10 +73,7 @@ def _wired_unevenly(links: list[LinkSpeed], slow: list[LinkSpeed], hosts: Sequen
 
 def link_findings(links: Sequence[LinkSpeed], hosts: Sequence[str]) -> list[Outlier]:
     """One finding for each slow pair, or one for a rank if most of its links are slow."""
-    by_pair: dict[frozenset[int], list[tuple[LinkSpeed, float]]] = {}
-    for link, usual in slow_links(links, hosts):
-        by_pair.setdefault(frozenset((link.src, link.dst)), []).append((link, usual))
-
+    by_pair = group_by(slow_links(links, hosts), lambda slow: frozenset((slow[0].src, slow[0].dst)))
     findings = []
     for same_host in (True, False):
         pairs = {frozenset((x.src, x.dst)) for x in links if x.same_host == same_host}

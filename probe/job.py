@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+import torch
+import torch.distributed as dist
+
+from ..common.cores import usable_cores
 from ..common.errors import InputError
-
-if TYPE_CHECKING:
-    import torch
+from ..common.grouping import group_by
 
 T = TypeVar("T")
 
@@ -29,8 +31,6 @@ class ProbeJob:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank. No rank returns before all have called."""
-        import torch.distributed as dist
-
         if self.world_size == 1:
             return [value]
         values: list[Any] = [None] * self.world_size
@@ -39,9 +39,6 @@ class ProbeJob:
 
     def longest(self, seconds: float) -> float:
         """The largest of the ranks' values: the same number everywhere, so safe to branch on."""
-        import torch
-        import torch.distributed as dist
-
         value = torch.tensor([seconds], device=self.device)
         if self.world_size > 1:
             dist.all_reduce(value, op=dist.ReduceOp.MAX)
@@ -49,8 +46,6 @@ class ProbeJob:
 
     def clock(self) -> float:
         """The time once the device has finished all that it was given."""
-        import torch
-
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         return time.perf_counter()
@@ -73,20 +68,13 @@ class Seat:
 
     @classmethod
     def here(cls) -> Seat:
-        import torch
-
-        affinity = getattr(os, "sched_getaffinity", None)
-        cores = affinity(0) if affinity else range(os.cpu_count() or 1)
-        return cls(socket.gethostname(), frozenset(cores), torch.get_num_threads())
+        return cls(socket.gethostname(), frozenset(usable_cores()), torch.get_num_threads())
 
 
 def take_turns(seats: list[Seat]) -> list[int]:
     """Each rank's turn. Ranks that outnumber their host's cores would only measure each other."""
-    by_host: dict[str, list[int]] = {}
-    for rank, seat in enumerate(seats):
-        by_host.setdefault(seat.host, []).append(rank)
     turns = [0] * len(seats)
-    for ranks in by_host.values():
+    for ranks in group_by(range(len(seats)), lambda rank: seats[rank].host).values():
         cores = len(frozenset().union(*(seats[rank].cores for rank in ranks)))
         needed = math.ceil(sum(seats[rank].threads for rank in ranks) / cores)
         for place, rank in enumerate(ranks):
@@ -97,8 +85,6 @@ def take_turns(seats: list[Seat]) -> list[int]:
 @contextmanager
 def joined_job(device_type: str, timeout_seconds: float) -> Iterator[ProbeJob]:
     """Join the ranks that the launcher started, unless this process already has a group."""
-    import torch.distributed as dist
-
     device = _choose_device(device_type)
     world_size = os.environ.get("WORLD_SIZE", "1")
     starts_group = world_size != "1" and not dist.is_initialized()
@@ -114,15 +100,13 @@ def joined_job(device_type: str, timeout_seconds: float) -> Iterator[ProbeJob]:
         yield ProbeJob(device, dist.get_rank(), dist.get_world_size(), str(dist.get_backend()))
     else:
         yield ProbeJob(device)
-    # Not after an error: tearing down a group with a lost peer can block.
+    # An error skips this, since destroying a group that has lost a peer can block.
     if starts_group:
         time.sleep(0.1)  # Older gloo deadlocks if a worker thread still needs the GIL by then.
         dist.destroy_process_group()
 
 
 def _choose_device(device_type: str) -> torch.device:
-    import torch
-
     if device_type == "cpu" or (device_type == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     count = torch.cuda.device_count()

@@ -5,15 +5,14 @@ from __future__ import annotations
 import statistics
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
 
 from ..formats.probe import LinkSpeed
 from .job import ProbeJob
 from .sizes import Pair
 from .spread import FEWEST_SAMPLES
-
-if TYPE_CHECKING:
-    import torch
 
 MOST_REPEATS = 50
 # A message that takes this long shows the bandwidth. On a slow link, a larger one only costs time.
@@ -24,8 +23,6 @@ def measure_links(
     job: ProbeJob, rounds: list[list[Pair]], hosts: list[str], size: int, seconds: float
 ) -> list[LinkSpeed]:
     """Every link of `rounds`, on every rank. `seconds` is for one direction of one round."""
-    import torch
-
     buffer = torch.zeros(size // 4, dtype=torch.float32, device=job.device)
     mine = []
     for pairs in rounds:
@@ -86,8 +83,6 @@ class _Path:
         self._move(self.answer, self.dst, self.src)
 
     def _move(self, tensor: torch.Tensor, src: int, dst: int) -> None:
-        import torch.distributed as dist
-
         if self.job.rank == src:
             dist.send(tensor, dst)
         else:

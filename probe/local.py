@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING
+
+import torch
+from torch.utils.benchmark import Timer
 
 from ..formats.probe import MatmulPoint, MemoryPoint
 from .spread import FEWEST_SAMPLES, Spread
 
-if TYPE_CHECKING:
-    import torch
-
 
 def measure_memory(device: torch.device, size: int, seconds: float) -> MemoryPoint:
-    import torch
-
     # Written once, so that no page is first touched inside the measurement.
     source = torch.ones(size // 4, dtype=torch.float32, device=device)
     spread = _autorange("target.copy_(source)", seconds, source=source, target=source.clone())
@@ -22,8 +19,6 @@ def measure_memory(device: torch.device, size: int, seconds: float) -> MemoryPoi
 
 
 def measure_matmul(device: torch.device, size: int, seconds: float) -> MatmulPoint:
-    import torch
-
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     # Random values: a GPU draws less power on constant ones, which would hide throttling.
     left, right, out = (torch.randn(size, size, dtype=dtype, device=device) for _ in range(3))
@@ -33,9 +28,6 @@ def measure_matmul(device: torch.device, size: int, seconds: float) -> MatmulPoi
 
 
 def _autorange(statement: str, seconds: float, **tensors: torch.Tensor) -> Spread:
-    import torch
-    from torch.utils.benchmark import Timer
-
     timer = Timer(statement, globals=dict(tensors), num_threads=torch.get_num_threads())
     times: list[float] = []
     deadline = time.perf_counter() + seconds

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+import torch
+
 from ..formats.probe import LinkSpeed, ProbeResult, RankSpeed
 from .collectives import measure_collectives
 from .findings import link_findings, slow_links, slow_ranks
@@ -35,8 +37,6 @@ def run_probe(
 
     All ranks must call it, and all get the same measurements. Rank 0's settings hold.
     """
-    import torch
-
     started = time.perf_counter()
     seconds, largest = job.gather((seconds, largest or DEFAULT_LARGEST[job.device.type]))[0]
     seats = job.gather(Seat.here())
@@ -78,8 +78,6 @@ class _OwnSpeed:
     """Sweeps this rank's sizes once, then repeats the largest in rounds to compare the ranks."""
 
     def __init__(self, job: ProbeJob, seats: list[Seat], largest: int, seconds: float) -> None:
-        import torch
-
         on_gpu = job.device.type == "cuda"
         turns = [0] * len(seats) if on_gpu else take_turns(seats)
         self._job, self._turn, self._turns = job, turns[job.rank], max(turns) + 1

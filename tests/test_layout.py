@@ -2,6 +2,8 @@
 
 import ast
 import re
+from collections import defaultdict
+from graphlib import TopologicalSorter
 
 import pytest
 
@@ -20,6 +22,8 @@ TOP_TO_BOTTOM = [
     "common",
 ]
 FRAMEWORKS = {"lightning", "pytorch_lightning", "keras", "transformers"}
+IN_EVERY_FRAMEWORK = {"TimeMonitor", "ScheduledProfiler", "DistProfiler"}
+SOURCES = [path for folder in TOP_TO_BOTTOM for path in sorted((ROOT / folder).rglob("*.py"))]
 
 
 def imports_of(folder):
@@ -47,6 +51,36 @@ def test_a_folder_imports_only_folders_below_it(folder):
 def test_only_adapters_import_a_framework(folder):
     banned = FRAMEWORKS | ({"torch"} if folder in ("analysis", "reports") else set())
     assert [(path, parts) for path, parts in imports_of(folder) if parts[0] in banned] == []
+
+
+def file_of(parts):
+    """The file that an import names: a module's own, or the one that holds the imported name."""
+    inside = parts[1:] if set(parts[1:2]) & set(TOP_TO_BOTTOM) else ["api", *parts[1:]]
+    for path in (ROOT.joinpath(*inside), ROOT.joinpath(*inside[:-1])):
+        for file in (path.with_suffix(".py"), path / "__init__.py"):
+            if file in SOURCES:
+                return file
+    raise AssertionError(f"{'.'.join(parts)} is in no file")
+
+
+def test_no_files_import_each_other_in_a_circle():
+    needs = defaultdict(set)
+    for folder in TOP_TO_BOTTOM:
+        for path, parts in imports_of(folder):
+            if parts[0] == "stepwatch":
+                needs[path].add(file_of(parts))
+    assert ROOT / "analysis/workers.py" in needs[ROOT / "analysis/analyze.py"]
+    TopologicalSorter(needs).prepare()  # Raises CycleError, with the files of a circle.
+
+
+def test_no_two_classes_share_a_name():
+    homes = defaultdict(list)
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name].append(str(path.relative_to(ROOT)))
+    shared = {name: files for name, files in homes.items() if len(files) > 1}
+    assert shared.keys() == IN_EVERY_FRAMEWORK, shared
 
 
 def test_setuptools_is_told_of_every_package():

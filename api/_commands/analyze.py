@@ -56,10 +56,10 @@ def run(arguments: argparse.Namespace) -> int:
             _say(f"skipped {file.path}: {file.reason}")
         sys.stdout.buffer.write(analysis.to_json() + b"\n")
     else:
-        from stepwatch.reports.terminal.console import open_console
+        from stepwatch.reports.terminal.console import Terminal
         from stepwatch.reports.terminal.tables import print_analysis
 
-        print_analysis(open_console(), analysis)
+        print_analysis(Terminal(), analysis)
     sys.stdout.flush()
     for line in written:
         _say(line)
@@ -83,13 +83,10 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
 def _write_outputs(analysis: Analysis, arguments: argparse.Namespace) -> list[str]:
     written = []
     if arguments.output is not None:
-        from stepwatch.reports.export.analysis_files import results_in, write_analysis
+        from stepwatch.reports.export.analysis_files import write_analysis
 
         names = write_analysis(analysis, arguments.output, arguments.export or ["text"])
         written.append(f"wrote analysis.json and {len(names) - 1} more to {arguments.output}")
-        if stale := sorted(set(results_in(arguments.output)) - set(names)):
-            more = f" and {len(stale) - 1} more" if len(stale) > 1 else ""
-            written.append(f"left from an earlier analysis, and not renewed: {stale[0]}{more}")
     if arguments.perfetto is not None:
         from stepwatch.analysis.readers.discovery import find_traces
         from stepwatch.reports.export.perfetto import write_perfetto

@@ -10,16 +10,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import msgspec
+import psutil
 
 from stepwatch.common.errors import InputError
 from stepwatch.common.formatting import printable
 from stepwatch.formats.probe import ProbeResult
-from stepwatch.probe.job import ProbeJob, joined_job
-from stepwatch.probe.measure import run_probe
 from stepwatch.probe.sizes import MIB
+from stepwatch.probe.tables import print_probe
 from stepwatch.reports.export.target import folder_and_name
-from stepwatch.reports.terminal.console import open_console
-from stepwatch.reports.terminal.probe_tables import print_probe
+from stepwatch.reports.terminal.console import Terminal
 
 SOMETHING_STANDS_OUT = 1
 COULD_NOT_MEASURE = 3
@@ -51,13 +50,21 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.output is not None and os.environ.get("RANK", "0") == "0":
         folder_and_name(arguments.output)  # A bad name is refused before the measuring.
     largest = arguments.largest_mib and arguments.largest_mib * MIB
-    if largest and 2 * largest > _memory_bytes():
+    if largest and 2 * largest > psutil.virtual_memory().total:
         raise InputError(f"--largest-mib {arguments.largest_mib}: two such buffers exceed memory")
+    # These import torch, which neither --help nor a bad option should wait for.
+    from stepwatch.probe.job import joined_job
+    from stepwatch.probe.measure import run_probe
+
+    def announce(stage: str) -> None:
+        if job.rank == 0:
+            print(f"stepwatch: measuring {stage}", file=sys.stderr)
+
     try:
         with ExitStack() as stack:
             with _stdout_to_stderr():
                 job = stack.enter_context(joined_job(arguments.device, arguments.timeout))
-                result = run_probe(job, arguments.seconds, largest, lambda stage: _say(job, stage))
+                result = run_probe(job, arguments.seconds, largest, announce)
             if job.rank == 0:
                 _deliver(result, arguments)
             # torchrun ends all ranks when one exits with an error, so rank 0 prints first.
@@ -70,24 +77,12 @@ def run(arguments: argparse.Namespace) -> int:
     return SOMETHING_STANDS_OUT if arguments.check and result.findings else 0
 
 
-def _memory_bytes() -> float:
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError):  # Not every system tells.
-        return math.inf
-
-
-def _say(job: ProbeJob, stage: str) -> None:
-    if job.rank == 0:
-        print(f"stepwatch: measuring {stage}", file=sys.stderr)
-
-
 def _deliver(result: ProbeResult, arguments: argparse.Namespace) -> None:
     content = msgspec.json.encode(result) + b"\n"
     if arguments.json:
         sys.stdout.buffer.write(content)
     else:
-        print_probe(open_console(), result)
+        print_probe(Terminal(), result)
     sys.stdout.flush()
     if arguments.output is not None:
         folder, name = folder_and_name(arguments.output)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from stepwatch.common.errors import InputError
-from stepwatch.reports.terminal.console import open_console
+from stepwatch.reports.terminal.console import Terminal
 from stepwatch.reports.terminal.follower import Follower, Sight
 from stepwatch.reports.terminal.lines import print_lines
 from stepwatch.reports.terminal.screen import show_screen
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    console = open_console()
+    console = Terminal()
     is_screen = console.file.isatty() and not console.is_dumb_terminal
     interval = arguments.interval
     if interval is None:

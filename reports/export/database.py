@@ -30,7 +30,7 @@ def _fill(database: sqlite3.Connection, analysis: Analysis) -> None:
     database.execute("INSERT INTO meta VALUES (?)", [analysis.format])
     for table in TABLES:
         # Only our own names become SQL. Everything from a trace is a bound value.
-        columns = ", ".join(f"{column.name} {column.sql_type}" for column in table.header)
+        columns = ", ".join(f"{name} {sql_type}" for name, sql_type in table.header().items())
         database.execute(f"CREATE TABLE {table.name} ({columns})")
-        places = ", ".join("?" * len(table.header))
+        places = ", ".join("?" * len(table.header()))
         database.executemany(f"INSERT INTO {table.name} VALUES ({places})", table.rows(analysis))

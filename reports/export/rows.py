@@ -3,139 +3,89 @@
 Columns are listed by name, so that a new field of a result never changes the schema by accident.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from functools import cache
+from types import UnionType
+from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import msgspec
 
 from ...formats.analysis import Analysis, Window
 
 Cell = int | float | str | None
+_SQL_TYPES = {bool: "INTEGER", int: "INTEGER", float: "REAL"}
+_hints = cache(get_type_hints)
 
 
-@dataclass(frozen=True)
-class Column:
+class Table(NamedTuple):
     name: str
-    sql_type: str
-    # Dotted attributes of the record, where they differ from the column's name.
-    path: str = ""
+    records: str  # A dotted path from a window to its records. Empty for the window itself.
+    columns: str  # Names of a record's fields, or `name=path` where the two differ.
+    in_windows: bool = True  # False: `records` starts at the analysis.
 
-    def read(self, record: Any) -> Cell:
-        value = record
-        for attribute in (self.path or self.name).split("."):
-            value = None if value is None else getattr(value, attribute)
-        if isinstance(value, (list, dict)):
-            return msgspec.json.encode(value).decode()
-        if isinstance(value, bool):
-            return int(value)
-        cell: Cell = value
-        return cell
+    def paths(self) -> dict[str, str]:
+        return {each.split("=")[0]: each.split("=")[-1] for each in self.columns.split()}
 
-
-@dataclass(frozen=True)
-class Table:
-    name: str
-    columns: tuple[Column, ...]
-    # A window's records. None: the table is the analysis's list of unreadable files.
-    records: Callable[[Window], Iterable[object]] | None
-
-    @property
-    def header(self) -> tuple[Column, ...]:
-        return (Column("window_id", "INTEGER"), *self.columns) if self.records else self.columns
+    def header(self) -> dict[str, str]:
+        """Each column's name and SQL type."""
+        shape = _type_at(Window if self.in_windows else Analysis, self.records)
+        shape = get_args(shape)[0] if get_origin(shape) is list else shape
+        types = {n: _SQL_TYPES.get(_type_at(shape, p), "TEXT") for n, p in self.paths().items()}
+        return {"window_id": "INTEGER", **types} if self.in_windows else types
 
     def rows(self, analysis: Analysis) -> Iterator[list[Cell]]:
-        if self.records is None:
-            for file in analysis.unreadable:
-                yield [column.read(file) for column in self.columns]
-            return
-        for window_id, window in enumerate(analysis.windows):
-            for record in self.records(window):
-                yield [window_id, *(column.read(record) for column in self.columns)]
+        paths = self.paths().values()
+        for window_id, owner in enumerate(analysis.windows if self.in_windows else [analysis]):
+            for record in (_value_at(owner, self.records) or []) if self.records else [owner]:
+                cells = [_cell(_value_at(record, path)) for path in paths]
+                yield [window_id, *cells] if self.in_windows else cells
 
 
-def _columns(sql_type: str, *names: str, **paths: str) -> tuple[Column, ...]:
-    plain = (Column(name, sql_type) for name in names)
-    return (*plain, *(Column(name, sql_type, path) for name, path in paths.items()))
+def _value_at(value: Any, path: str) -> Any:
+    for attribute in path.split("."):
+        value = None if value is None else getattr(value, attribute)
+    return value
 
 
-def _integer(*names: str, **paths: str) -> tuple[Column, ...]:
-    return _columns("INTEGER", *names, **paths)
+def _type_at(shape: Any, path: str) -> Any:
+    for attribute in filter(None, path.split(".")):
+        shape = _hints(shape)[attribute]
+        shape = get_args(shape)[0] if isinstance(shape, UnionType) else shape  # X of X | None
+    return shape
 
 
-def _real(*names: str, **paths: str) -> tuple[Column, ...]:
-    return _columns("REAL", *names, **paths)
+def _cell(value: Cell | list[Any] | dict[str, Any]) -> Cell:
+    if isinstance(value, list | dict):
+        return msgspec.json.encode(value).decode()
+    return int(value) if isinstance(value, bool) else value
 
 
-def _text(*names: str, **paths: str) -> tuple[Column, ...]:
-    return _columns("TEXT", *names, **paths)
-
-
-_TIMES = (
-    *_real("duration_us", "compute_us", "comm_us", "transfer_us", "wait_us"),
-    *_real("overlap_us", "overlap_pct", "exposed_us", "exposed_transfer_us", "exposed_wait_us"),
-    *_real("idle_us"),
-)
-_BANDWIDTH = _real("algorithm_gbps", "bus_gbps", "machine_pct")
-_TRAFFIC = (
-    *_integer("calls", "matched", "bytes"),
-    *_real("comm_us", "transfer_us", "wait_us"),
-    *_BANDWIDTH,
-)
-# GROUP is a keyword of SQL.
-_GROUP = _text(group_name="group")
-
-_WINDOWS = (
-    *_text("run_id", "steps", "backend", "device"),
-    *_integer("world_size", "transfer_is_upper_bound", straggler="straggler.rank"),
-    *_real("duration_us", "step_us", caused_wait_us="straggler.caused_wait_us"),
-    *_real(saving_us_per_step="verdict.saving_us_per_step", saving_pct="verdict.saving_pct"),
-    *_text(verdict="verdict.kind", headline="verdict.headline"),
-    *_text(evidence="verdict.evidence", advice="verdict.advice"),
-    *_text("missing_ranks", "warnings", "metadata"),
-)
-_RANKS = (
-    *_integer("rank"),
-    *_text("host"),
-    *_integer("collectives", "matched", "last_in", "bytes"),
-    *_TIMES,
-    *_real("caused_wait_us", "clock_offset_us", "shift_us"),
-    *_text("source"),
-)
-_GROUPS = (
-    *_text(group_name="name"),
-    *_text("description", "ranks"),
-    *_integer("size", "inferred", "late_rank", "slow"),
-    *_TRAFFIC,
-)
-_COLLECTIVES = (
-    *_text("operation"),
-    *_GROUP,
-    *_integer("step", "sequence", "ranks", "last_rank", "bytes"),
-    *_real("start_us", "transfer_us", "wait_us", "longest_wait_us"),
-    *_BANDWIDTH,
-)
-_STEPS = (*_integer("step", "late_rank"), *_real("start_us"), *_TIMES)
-_RANK_STEPS = (*_integer("step", "rank", "collectives"), *_TIMES)
-_WAITS = (*_integer("waiter", "cause"), *_real("wait_us", "direct_us"))
-_LINKS = (*_integer("source", "target"), *_text("kind"), *_integer("bytes", "slow"), *_real("gbps"))
+_TIMES = """duration_us compute_us comm_us transfer_us wait_us overlap_us overlap_pct exposed_us
+    exposed_transfer_us exposed_wait_us idle_us"""
+_BANDWIDTH = "algorithm_gbps bus_gbps machine_pct"
+_TRAFFIC = f"calls matched bytes comm_us transfer_us wait_us {_BANDWIDTH}"
+_WINDOWS = """run_id steps backend device world_size transfer_is_upper_bound
+    straggler=straggler.rank duration_us step_us caused_wait_us=straggler.caused_wait_us
+    saving_us_per_step=verdict.saving_us_per_step saving_pct=verdict.saving_pct
+    verdict=verdict.kind headline=verdict.headline evidence=verdict.evidence advice=verdict.advice
+    missing_ranks warnings metadata"""
+_RANKS = f"""rank host collectives matched last_in bytes {_TIMES} caused_wait_us clock_offset_us
+    shift_us source"""
+# The column is group_name, as GROUP is a keyword of SQL.
+_GROUPS = f"group_name=name description ranks size inferred late_rank slow {_TRAFFIC}"
+_COLLECTIVES = f"""operation group_name=group step sequence ranks last_rank bytes start_us
+    transfer_us wait_us longest_wait_us {_BANDWIDTH}"""
 
 TABLES = (
-    Table("windows", _WINDOWS, lambda window: [window]),
-    Table("ranks", _RANKS, lambda window: window.ranks),
-    Table("steps", _STEPS, lambda window: window.step_results),
-    Table("rank_steps", _RANK_STEPS, lambda window: window.rank_steps),
-    Table("process_groups", _GROUPS, lambda window: window.groups),
-    Table("operations", (*_text("operation"), *_GROUP, *_TRAFFIC), lambda w: w.operations),
-    Table("collectives", _COLLECTIVES, lambda window: window.collectives),
-    Table("waits", _WAITS, lambda window: window.waits),
-    Table("links", _LINKS, lambda window: window.links),
-    Table(
-        "straggler_activities",
-        (*_text("name"), *_real("time_us")),
-        lambda window: window.straggler.doing if window.straggler else [],
-    ),
-    Table("unreadable", _text("path", "reason"), None),
+    Table("windows", "", _WINDOWS),
+    Table("ranks", "ranks", _RANKS),
+    Table("steps", "step_results", f"step late_rank start_us {_TIMES}"),
+    Table("rank_steps", "rank_steps", f"step rank collectives {_TIMES}"),
+    Table("process_groups", "groups", _GROUPS),
+    Table("operations", "operations", f"operation group_name=group {_TRAFFIC}"),
+    Table("collectives", "collectives", _COLLECTIVES),
+    Table("waits", "waits", "waiter cause wait_us direct_us"),
+    Table("links", "links", "source target kind bytes slow gbps"),
+    Table("straggler_activities", "straggler.doing", "name time_us"),
+    Table("unreadable", "unreadable", "path reason", in_windows=False),
 )

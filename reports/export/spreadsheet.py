@@ -15,7 +15,7 @@ _STARTS_A_FORMULA = ("=", "+", "-", "@")
 def csv_bytes(table: Table, analysis: Analysis) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*(column.name for column in table.header), "format"])
+    writer.writerow([*table.header(), "format"])
     writer.writerows([*map(_as_text, row), analysis.format] for row in table.rows(analysis))
     return text.getvalue().encode()
 

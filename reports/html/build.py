@@ -5,10 +5,11 @@ from __future__ import annotations
 import html
 import os
 import posixpath
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ...common.errors import InputError
+from ...common.locations import Location, Locations, as_strings
 from ...formats.analysis import Analysis
 from ...formats.stored import decode
 from ..export.target import folder_and_name
@@ -16,7 +17,6 @@ from ..load.run_record import RunRecord, find_run_folder, open_folder, read_run
 from .render import render
 from .window_view import MOST_WINDOWS
 
-Location = str | os.PathLike[str]
 OnProgress = Callable[[int, int], None]
 
 
@@ -43,7 +43,7 @@ class Report:
 
 
 def report(
-    paths: Location | Iterable[Location],
+    paths: Locations,
     *,
     probe: Location | None = None,
     run_id: str | None = None,
@@ -54,24 +54,20 @@ def report(
     `probe` is a result of `stepwatch probe`. `run_id` picks one of a folder's runs. `progress` is
     called as f(files_done, files_total) while traces are read. Unusable input raises InputError.
     """
-    several = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
-    names = [os.fspath(path) for path in several]
+    names = as_strings(paths)
     folder = find_run_folder(names[0]) if len(names) == 1 else None
     if folder is None and run_id is not None:
         raise InputError(f"{', '.join(names)}: not a run folder, so it has no run {run_id!r}")
     record = read_run(folder, run_id) if folder else None
     analysis = _completed(record, progress) if record else _bare(names, progress)
     if probe is not None:
-        _compare_with_machine(analysis or Analysis(windows=[]), os.fspath(probe))
-    page, headline = render(record, analysis, _title(names, record))
+        from ...analysis.metrics.machine import add_machine_share
+
+        add_machine_share(analysis or Analysis(windows=[]), probe)
+    title = record.run_id if record else posixpath.basename(open_folder(names[0]).location)
+    more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    page, headline = render(record, analysis, title + more)
     return Report(page, headline, folder.location if folder else None)
-
-
-def _title(names: list[str], record: RunRecord | None) -> str:
-    if record:
-        return record.run_id
-    first = posixpath.basename(open_folder(names[0]).location)
-    return first + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def _bare(names: list[str], progress: OnProgress | None) -> Analysis:
@@ -106,12 +102,6 @@ def _completed(record: RunRecord, progress: OnProgress | None) -> Analysis | Non
 
 
 def _analyze(names: list[str], progress: OnProgress | None) -> Analysis:
-    from ...analysis.analyze import analyze  # The end of a run has no use for the trace reader.
+    from ...analysis.analyze import analyze  # Imports numpy, which a stored analysis can spare.
 
     return analyze(names, progress=progress)
-
-
-def _compare_with_machine(analysis: Analysis, probe: str) -> None:
-    from ...analysis.metrics.machine import add_machine_share
-
-    add_machine_share(analysis, probe)

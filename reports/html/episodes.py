@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ...formats.events import FindingEvent, PaceEvent
 from ...formats.stall_report import StallReport
 from ..load.run_record import RunRecord
 
@@ -16,9 +17,8 @@ class Episode:
     began: float
     until: float  # the last time it was known to go on
     train_step: int | None
-    message: str
+    finding: FindingEvent  # the verdict on it, or else its first alert
     recovered: bool = False
-    culprit_message: str = ""
     report: StallReport | None = None
 
     @property
@@ -32,24 +32,29 @@ def stall_episodes(record: RunRecord) -> list[Episode]:
     for event in sorted(reported, key=lambda each: each.time - (each.seconds or 0)):
         began = event.time - (event.seconds or 0)
         if not episodes or began > episodes[-1].until - _SLACK_SECONDS * episodes[-1].recovered:
-            episodes.append(Episode(began, event.time, event.train_step, event.message))
+            episodes.append(Episode(began, event.time, event.train_step, event))
         episode = episodes[-1]
         episode.until = max(episode.until, event.time)
         episode.recovered |= event.kind == "recovered"
     for event in record.of_kind("culprit"):
-        _around(episodes, event.time, event.train_step).culprit_message = event.message
+        _around(episodes, event).finding = event
     for report in record.stall_reports:
-        episode = _around(episodes, report.time, report.train_step)
-        episode.report, episode.culprit_message = report, report.message
+        verdict = FindingEvent(
+            kind="culprit", time=report.time, train_step=report.train_step, message=report.message
+        )
+        episode = _around(episodes, verdict)
+        episode.report = report
+        if episode.finding.message != report.message:  # Its event is in a log that is not here.
+            episode.finding = verdict
     _settle_open_ends(episodes, record)
     return episodes
 
 
-def _around(episodes: list[Episode], time: float, train_step: int | None) -> Episode:
-    """The stall that was going on at `time`. A kill can leave a verdict without its first alert."""
-    found = next((each for each in reversed(episodes) if each.began <= time), None)
+def _around(episodes: list[Episode], verdict: FindingEvent) -> Episode:
+    """The stall that a verdict is about. A kill can leave a verdict without the stall's alert."""
+    found = next((each for each in reversed(episodes) if each.began <= verdict.time), None)
     if found is None:
-        found = Episode(time, time, train_step, "")
+        found = Episode(verdict.time, verdict.time, verdict.train_step, verdict)
         episodes.insert(0, found)
     return found
 
@@ -60,10 +65,13 @@ def _settle_open_ends(episodes: list[Episode], record: RunRecord) -> None:
         return
     for earlier in episodes[:-1]:
         earlier.recovered = True
-    last, pace, end = episodes[-1], record.last("pace"), record.last("end")
+    last, end = episodes[-1], record.end
     # The steps before the stall, and the culprit's own, can be logged after its alert.
-    stepped_on = pace and (pace.train_step or 0) > (last.train_step or 0) + 1
-    if (pace and stepped_on and pace.time > last.until) or (end and end.state == "finished"):
+    stepped_on = any(
+        pace.train_step > (last.train_step or 0) + 1 and pace.time > last.until
+        for pace in record.of_type(PaceEvent)[-1:]
+    )
+    if stepped_on or (end and end.state == "finished"):
         last.recovered = True
     if not last.recovered:
         last.until = max(last.until, end.time if end else record.stamp.time if record.stamp else 0)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from ...common.formatting import duration, micros, rank_list
 from ...formats.analysis import Window
-from ...formats.stored import Event
+from ...formats.events import FindingEvent
 from ..load.job_health import Condition
 from ..load.run_record import RunRecord
 from .episodes import Episode
@@ -17,18 +17,25 @@ from .window_view import label
 Level = Literal["critical", "warning", "note", "good"]
 _LEVELS: tuple[Level, ...] = ("critical", "warning", "good", "note")
 _MOST_ALERTS = 3
+# Each kind's label, and its headline where the event has none.
+_ALERTS: dict[Any, tuple[str, str]] = {
+    "straggler": ("Straggler", "Rank {rank} is slower than the others{phase}"),
+    "slowdown": ("Slowdown", "The whole job slowed down{phase}"),
+    "data_bound": ("Input pipeline", "The job mostly waits for data"),
+}
 
 
 @dataclass
 class Card:
+    """One finding as the page shows it."""
+
     level: Level
     source: str
     headline: str
     evidence: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
-    saving: str = ""
     cost: float = 0.0  # as a share of the time; it orders findings of one level
-    anchor: str = ""
+    saving: str = ""
 
 
 def findings(
@@ -59,12 +66,11 @@ def of_window(window: Window) -> Card:
     return Card(
         levels.get(verdict.kind, "warning"),
         f"Profile of {label(window)}",
-        _sentence(verdict.headline).removesuffix("."),
-        [_sentence(line) for line in verdict.evidence],
-        [_sentence(line) for line in verdict.advice],
-        saving,
+        _capitalised(verdict.headline),
+        _sentences(*verdict.evidence),
+        _sentences(*verdict.advice),
         (verdict.saving_pct or 0) / 100,
-        "profile",
+        saving,
     )
 
 
@@ -77,10 +83,7 @@ def _of_run(record: RunRecord, outcome: Condition, episodes: list[Episode]) -> l
         found.append(ending)
     if over:
         found.append(_recovered(over, wall_seconds(record)))
-    newest = {
-        (event.kind, event.culprit): event
-        for event in record.of_kind("straggler", "slowdown", "data_bound")
-    }
+    newest = {(event.kind, event.culprit): event for event in record.of_kind(*_ALERTS)}
     alerts = sorted(map(_of_alert, newest.values()), key=lambda each: -each.cost)
     return found + alerts[:_MOST_ALERTS]
 
@@ -133,29 +136,26 @@ def _blamed(episode: Episode, one: str, many: str) -> str:
     if not culprits:
         return f"The job {one}{_at(episode.train_step)}"
     verb = one if len(culprits) == 1 else many
-    return f"{_sentence(rank_list(culprits))[:-1]} {verb} the job{_at(episode.train_step)}"
+    return f"{_capitalised(rank_list(culprits))} {verb} the job{_at(episode.train_step)}"
 
 
 def _of_stall(level: Level, headline: str, episode: Episode) -> Card:
-    told = episode.culprit_message or episode.message
-    evidence = [_sentence(told.removeprefix("STALL culprit: "))] if told else []
-    advice = [_sentence(episode.report.advice)] if episode.report and episode.report.advice else []
-    return Card(level, "Stall", headline, evidence, advice, anchor="stalls")
+    event = episode.finding
+    evidence = _sentences(event.headline, event.evidence) or _sentences(event.message)
+    advice = _sentences(event.advice or (episode.report.advice if episode.report else ""))
+    return Card(level, "Stall", headline, evidence, advice)
 
 
-def _of_alert(event: Event) -> Card:
-    phase = f" in {event.phase}" if event.phase else ""
-    source, headline = {
-        "straggler": ("Straggler", f"Rank {event.culprit} is slower than the others{phase}"),
-        "slowdown": ("Slowdown", f"The whole job slowed down{phase}"),
-        "data_bound": ("Input pipeline", "The job mostly waits for data"),
-    }[event.kind]
-    prefix, _, rest = event.message.partition(": ")
-    said = rest if rest and prefix.isupper() else event.message
-    *seen, last = said.split(". ")  # An alert's last sentence says what to try.
-    evidence = [*map(_sentence, seen or [last]), f"Found{_at(event.train_step)}."]
-    advice = [_sentence(last)] if seen else []
-    return Card("warning", source, headline, evidence, advice, cost=event.cost_share or 0)
+def _of_alert(event: FindingEvent) -> Card:
+    """An event of version 0.1.0 has only its message, which is shown whole."""
+    source, general = _ALERTS[event.kind]
+    general = general.format(rank=event.culprit, phase=f" in {event.phase}" if event.phase else "")
+    seen = event.evidence if event.headline else event.message
+    evidence = _sentences(seen, f"found{_at(event.train_step)}")
+    headline = _capitalised(event.headline or general)
+    return Card(
+        "warning", source, headline, evidence, _sentences(event.advice), event.cost_share or 0
+    )
 
 
 def _uneventful(record: RunRecord, outcome: Condition) -> Card:
@@ -171,8 +171,11 @@ def _at(step: int | None) -> str:
     return "" if step is None else f" at step {step:,}"
 
 
-def _sentence(text: str) -> str:
-    # A first word such as all_reduce or train.py is a name, and keeps its case.
-    if text.partition(" ")[0].rstrip(",:").isalpha():
-        text = text[0].upper() + text[1:]
-    return text if not text or text.endswith((".", "?", "!")) else f"{text}."
+def _capitalised(text: str) -> str:
+    """A first word such as all_reduce or train.py is a name, and keeps its case."""
+    return text[0].upper() + text[1:] if text.partition(" ")[0].rstrip(",:").isalpha() else text
+
+
+def _sentences(*texts: str) -> list[str]:
+    ended = (text if text.endswith((".", "?", "!")) else f"{text}." for text in texts if text)
+    return list(map(_capitalised, ended))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
+from ...common.grouping import group_by
 from ...formats.analysis import Link, Window
 
 MOST_CELLS = 64
@@ -18,9 +19,7 @@ class _Axis:
         self.width = 1
         while len({rank // self.width for rank in ranks}) > MOST_CELLS:
             self.width *= 2
-        members = defaultdict(list)
-        for rank in sorted(set(ranks)):
-            members[rank // self.width].append(rank)
+        members = group_by(sorted(set(ranks)), lambda rank: rank // self.width)
         self._place = {key: place for place, key in enumerate(members)}
         self.sizes = [len(cell) for cell in members.values()]
         self.labels = [
@@ -61,9 +60,7 @@ def wait_matrix(window: Window) -> dict[str, Any] | None:
 
 def link_matrices(window: Window) -> dict[str, dict[str, Any]]:
     """Measured and modelled traffic are never added together."""
-    by_kind = defaultdict(list)
-    for link in window.links:
-        by_kind[link.kind].append(link)
+    by_kind = group_by(window.links, lambda link: link.kind)
     ends = [end for link in window.links for end in (link.source, link.target)]
     axis = _Axis([rank.rank for rank in window.ranks] + ends)
     return {kind: _link_matrix(by_kind[kind], axis) for kind in sorted(by_kind)}

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from ...common.formatting import duration, micros
 from ...formats.analysis import Window
+from ...formats.events import PaceEvent, PauseEvent
 from ..load.job_health import Condition, condition
 from ..load.run_record import RunRecord
 from .episodes import Episode
-from .step_chart import stretches, usual_step
+from .step_chart import joined, stretches, usual_step
 
 _LEAST_SHARE = 0.01
 _MOST_SHORT_SECTIONS = 10
@@ -32,13 +33,12 @@ class Share(NamedTuple):
 
 def outcome(record: RunRecord) -> Condition | None:
     """None where no monitor watched the run."""
-    start, end = record.last("start"), record.last("end")
-    if end:
-        return "finished" if end.state == "finished" else "failed"
+    if record.end:
+        return "finished" if record.end.state == "finished" else "failed"
     if record.progress and record.stamp:
         quiet = record.read_at - record.stamp.time
         return condition(record.progress, record.stamp, record.was_alive, quiet)
-    if start:
+    if record.start:
         return "running" if record.was_alive else "dead"
     return None
 
@@ -47,12 +47,13 @@ def last_step(record: RunRecord) -> int | None:
     """The last training step. None for a run that only evaluates."""
     if record.progress and record.progress.stage != "fit":
         return None
-    steps = [event.train_step or 0 for event in record.of_kind("pace", "stall")]
+    steps = [event.train_step or 0 for event in record.of_kind("stall")]
+    steps += [pace.train_step for pace in record.of_type(PaceEvent)]
     return max([*steps, record.progress.train_step] if record.progress else steps, default=None)
 
 
 def wall_seconds(record: RunRecord) -> float | None:
-    start, end = record.last("start"), record.last("end")
+    start, end = record.start, record.end
     if end and end.wall_seconds is not None:
         return end.wall_seconds
     if record.progress:
@@ -62,7 +63,7 @@ def wall_seconds(record: RunRecord) -> float | None:
 
 def facts(record: RunRecord | None, windows: list[Window]) -> list[str]:
     """The line under the title."""
-    start = record.last("start") if record else None
+    start = record.start if record else None
     window = windows[-1] if windows else None
     size = (start and start.world_size) or (window and window.world_size)
     found = [
@@ -79,7 +80,7 @@ def facts(record: RunRecord | None, windows: list[Window]) -> list[str]:
 
 def tiles(record: RunRecord | None, episodes: list[Episode], windows: list[Window]) -> list[Tile]:
     """A few figures. `windows` has the most telling one first."""
-    found = _run_tiles(record, episodes) if record and record.last("start") else []
+    found = _run_tiles(record, episodes) if record and record.start else []
     if windows:
         found += _window_tiles(windows[0], alone=not found)
     return found
@@ -87,23 +88,21 @@ def tiles(record: RunRecord | None, episodes: list[Episode], windows: list[Windo
 
 def time_spent(record: RunRecord) -> list[Share]:
     """Longest first. A killed run has no totals of its own, so they are summed from its log."""
-    in_steps: dict[str, float] = defaultdict(float)
-    paced = stretches(record)
-    for stretch in paced:
-        for name, mean in stretch.phases.items():
-            in_steps[name] += mean * stretch.steps
-    end = record.last("end")
-    totals: dict[str, float] = defaultdict(float, end.phase_seconds or {} if end else {})
+    paced, end = stretches(record), record.end
+    per_step = joined(paced).phases if paced else {}
+    totals: dict[str, float] = defaultdict(float, end.phase_seconds if end else {})
     if not totals:
-        for event in record.of_kind("validation", "checkpoint", "section"):
-            totals[event.phase or event.kind] += event.seconds or 0
-    totals.update(in_steps)  # These have waiting taken out of the phases.
+        for event in record.of_type(PauseEvent):
+            totals[event.phase or event.kind] += event.seconds
+    steps = sum(stretch.steps for stretch in paced)
+    # These have waiting taken out of the phases.
+    totals.update({name: mean * steps for name, mean in per_step.items()})
     accounted = sum(totals.values())
     if accounted <= 0:
         return []
     whole = max(accounted, wall_seconds(record) or 0)
     totals["not recorded"] = whole - accounted
-    named = sorted(end.sections or () if end else (), key=lambda name: -totals[name])
+    named = sorted(end.sections if end else (), key=lambda name: -totals[name])
     listed = {
         name: spent
         for name, spent in totals.items()
@@ -112,34 +111,24 @@ def time_spent(record: RunRecord) -> list[Share]:
     rows = sorted(listed.items(), key=lambda pair: -pair[1])
     if (rest := whole - sum(listed.values())) >= _LEAST_SHARE / 10 * whole:
         rows.append(("the rest", rest))
-    steps = sum(stretch.steps for stretch in paced)
-    return [
-        Share(
-            name, spent, 100 * spent / whole, in_steps[name] / steps if name in in_steps else None
-        )
-        for name, spent in rows
-    ]
+    return [Share(name, spent, 100 * spent / whole, per_step.get(name)) for name, spent in rows]
 
 
 def _run_tiles(record: RunRecord, episodes: list[Episode]) -> list[Tile]:
     found = []
-    progress, end = record.progress, record.last("end")
+    progress, end = record.progress, record.end
     if progress and progress.stage != "fit":
         found.append(Tile("Batches", f"{progress.step:,}", _out_of(progress.steps)))
     elif (step := last_step(record)) is not None:
-        found.append(
-            Tile("Steps", f"{step:,}", _out_of(progress.train_steps if progress else None))
-        )
+        total = progress.train_steps if progress else None
+        found.append(Tile("Steps", f"{step:,}", _out_of(total)))
     if (wall := wall_seconds(record)) is not None:
         share = end.productive_share if end else None
-        found.append(
-            Tile("Wall time", duration(wall), "" if share is None else f"{share:.0%} productive")
-        )
+        productive = "" if share is None else f"{share:.0%} productive"
+        found.append(Tile("Wall time", duration(wall), productive))
     if paced := stretches(record):
-        slowest = max(each.slowest for each in paced)
-        found.append(
-            Tile("Usual step", duration(usual_step(paced)), f"slowest {duration(slowest)}")
-        )
+        slowest = f"slowest {duration(joined(paced).slowest_seconds)}"
+        found.append(Tile("Usual step", duration(usual_step(paced)), slowest))
     lost = f"{duration(sum(each.seconds for each in episodes))} in all" if episodes else ""
     return [*found, Tile("Stalls", f"{len(episodes):,}", lost)]
 

@@ -31,7 +31,7 @@ def render(record: RunRecord | None, analysis: Analysis | None, title: str) -> t
     windows = analysis.windows if analysis else []
     episodes = stall_episodes(record) if record else []
     ended = outcome(record) if record else None
-    start = record.last("start") if record else None
+    start = record.start if record else None
     chosen = choose_windows(windows)
     found = findings(record, ended, episodes, chosen)
     steps = step_chart(record, episodes) if record else None
@@ -112,7 +112,7 @@ def _template() -> jinja2.Template:
         micros=_or_dash(formatting.micros),
         size=_or_dash(formatting.byte_size),
         count=_or_dash(lambda number: f"{number:,}"),
-        percent=_or_dash(lambda share: f"{share:.0f}%" if share >= 9.95 else f"{share:.1f}%"),
+        percent=_or_dash(formatting.percent),
         gbps=_or_dash(lambda rate: f"{formatting.byte_size(rate * 1e9)}/s"),
         text=_or_dash(str),
         rank_list=formatting.rank_list,

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...formats.stall_report import TRAINING_THREAD, Frame, RankState, Stack, StallReport
-from ...formats.stored import RankPace, notable_ranks
+from ...formats.stored import RankPace
+from ..load.job_health import notable_ranks
 from ..load.run_record import MOST_STALL_REPORTS
 from .episodes import Episode
 
@@ -38,13 +38,12 @@ class StackView(NamedTuple):
     is_open: bool
 
 
-@dataclass
-class StallView:
+class StallView(NamedTuple):
     episode: Episode
-    rows: list[Row] = field(default_factory=list)
-    stacks: list[StackView] = field(default_factory=list)
-    is_cut: bool = False
-    is_open: bool = False
+    rows: list[Row]
+    stacks: list[StackView]
+    is_cut: bool
+    is_open: bool
 
 
 class RankRows(NamedTuple):
@@ -55,17 +54,14 @@ class RankRows(NamedTuple):
 
 def stall_views(episodes: list[Episode]) -> list[StallView]:
     """The newest stalls, oldest first."""
-    views = [StallView(episode) for episode in episodes[-MOST_STALL_REPORTS:]]
-    if views:
-        max(
-            views, key=lambda each: (not each.episode.recovered, each.episode.seconds)
-        ).is_open = True
-    for view in views:
-        if report := view.episode.report:
-            rows = _rows(report)
-            view.rows = rows[:_MOST_ROWS]
-            view.stacks = [_stack_view(stack, report) for stack in report.stacks[:_MOST_STACKS]]
-            view.is_cut = len(rows) > _MOST_ROWS or len(report.stacks) > _MOST_STACKS
+    newest, views = episodes[-MOST_STALL_REPORTS:], []
+    worst = max(newest, key=lambda each: (not each.recovered, each.seconds), default=None)
+    for episode in newest:
+        report = episode.report
+        rows = _rows(report) if report else []
+        stacks = [_stack_view(s, report) for s in report.stacks[:_MOST_STACKS]] if report else []
+        is_cut = len(rows) > _MOST_ROWS or bool(report and report.stacks[_MOST_STACKS:])
+        views.append(StallView(episode, rows[:_MOST_ROWS], stacks, is_cut, episode is worst))
     return views
 
 

@@ -92,10 +92,8 @@ def _rank_bars(ranks: list[RankResult]) -> dict[str, Any]:
         "idle": [rank.idle_us or 0 for rank in ranks],
     }
     rounded = {name: [round(time, 1) for time in times] for name, times in parts.items()}
-    return {
-        "rank": [rank.rank for rank in ranks],
-        "parts": {name: times for name, times in rounded.items() if any(times)},
-    }
+    used = {name: times for name, times in rounded.items() if any(times)}
+    return {"rank": [rank.rank for rank in ranks], "parts": used}
 
 
 def _timeline(timeline: StepTimeline) -> dict[str, Any] | None:

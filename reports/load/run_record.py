@@ -8,13 +8,17 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
 
 from ...common.errors import InputError
+from ...common.locations import Location
 from ...formats.analysis import Analysis
+from ...formats.events import EndEvent, Event, FindingEvent, FindingKind, StartEvent
 from ...formats.progress import Progress
 from ...formats.run_folder import RunFolder
 from ...formats.stall_report import StallReport
-from ...formats.stored import Event, NewerFormatError, RankPace, Ranks, Stamp, decode, decode_events
+from ...formats.stored import NewerFormatError, RankPace, Ranks, Stamp, decode, decode_events
 from .job_health import process_is_alive
 
 MOST_STALL_REPORTS = 10
@@ -23,6 +27,9 @@ _MOST_DUMP_LINES = 200
 # Other ranks' logs matter for a stall that rank 0 could not record, and that is at their end.
 _TAIL_BYTES = 32_768
 _HEAD_BYTES = 4_096
+_Event = TypeVar("_Event", bound=Event)
+_Content = TypeVar("_Content")
+_RUN_ID = re.compile(r"\d{8}-\d{6}-\w+")
 _STALL_LINE = re.compile(rb'"kind": ?"(?:stall|culprit|recovered)"')
 
 
@@ -43,24 +50,32 @@ class RunRecord:
     trace_folders: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what could not be read
 
-    def of_kind(self, *kinds: str) -> list[Event]:
-        return [event for event in self.events if event.kind in kinds]
+    @cached_property
+    def start(self) -> StartEvent | None:
+        return next(reversed(self.of_type(StartEvent)), None)
 
-    def last(self, kind: str) -> Event | None:
-        return next((event for event in reversed(self.events) if event.kind == kind), None)
+    @cached_property
+    def end(self) -> EndEvent | None:
+        return next(reversed(self.of_type(EndEvent)), None)
+
+    def of_type(self, shape: type[_Event]) -> list[_Event]:
+        return [event for event in self.events if isinstance(event, shape)]
+
+    def of_kind(self, *kinds: FindingKind) -> list[FindingEvent]:
+        return [event for event in self.of_type(FindingEvent) if event.kind in kinds]
 
 
-def find_run_folder(location: str | os.PathLike[str]) -> RunFolder | None:
+def find_run_folder(location: Location) -> RunFolder | None:
     """The run folder at `location` or, for a folder of run folders, the one to show first."""
     folder = open_folder(location)
-    if is_run_folder(folder):
+    if run_ids(folder):
         return folder
     inside = list(run_folders_in(folder))
     trained = (each for each in inside if _trained(each, run_ids(each)[-1]))
     return next(trained, inside[0] if inside else None)
 
 
-def open_folder(location: str | os.PathLike[str]) -> RunFolder:
+def open_folder(location: Location) -> RunFolder:
     try:
         folder = RunFolder(location)
         folder.path("")
@@ -69,17 +84,11 @@ def open_folder(location: str | os.PathLike[str]) -> RunFolder:
         raise InputError(f"{os.fspath(location)}: {error}") from None
 
 
-def is_run_folder(folder: RunFolder) -> bool:
-    return bool(run_ids(folder))
-
-
 def run_folders_in(parent: RunFolder) -> Iterator[RunFolder]:
     """Default run folders, which are named by their run's id, newest first."""
     for name in reversed(parent.names()):
-        if re.fullmatch(r"\d{8}-\d{6}-\w+", name):
-            folder = RunFolder(parent.address(name))
-            if is_run_folder(folder):
-                yield folder
+        if _RUN_ID.fullmatch(name) and run_ids(folder := RunFolder(parent.address(name))):
+            yield folder
 
 
 def run_ids(folder: RunFolder) -> list[str]:
@@ -98,16 +107,16 @@ def main_run(folder: RunFolder) -> str | None:
     return next(trained, ids[-1] if ids else None)
 
 
+def read_file(folder: RunFolder, name: str, shape: type[_Content]) -> _Content:
+    return decode(folder.read_bytes(name), shape, folder.url(name))
+
+
 def read_progress(folder: RunFolder, name: str = "progress.json") -> tuple[Progress, Stamp]:
     content, source = folder.read_bytes(name), folder.url(name)
     return decode(content, Progress, source), decode(content, Stamp, source)
 
 
-def read_ranks(folder: RunFolder, name: str = "ranks.json") -> Ranks:
-    return decode(folder.read_bytes(name), Ranks, folder.url(name))
-
-
-def read_start(folder: RunFolder, run_id: str) -> Event | None:
+def read_start(folder: RunFolder, run_id: str) -> StartEvent | None:
     """Rank 0's `start` event, without reading the rest of its log."""
     name = f"events/{run_id}/rank-0.jsonl"
     try:
@@ -115,7 +124,7 @@ def read_start(folder: RunFolder, run_id: str) -> Event | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     events, _ = decode_events(head.split(b"\n"), folder.url(name))
-    return next((event for event in events if event.kind == "start"), None)
+    return next((event for event in events if isinstance(event, StartEvent)), None)
 
 
 def read_run(folder: RunFolder, run_id: str | None = None) -> RunRecord:
@@ -128,7 +137,8 @@ def read_run(folder: RunFolder, run_id: str | None = None) -> RunRecord:
         raise InputError(f"{folder.location}: has no run {run_id!r}, only {', '.join(ids)}")
     record = RunRecord(folder, run_id, [other for other in ids if other != run_id])
     record.was_alive = process_is_alive(read_start(folder, run_id))
-    record.trace_folders = _trace_folders(folder, run_id)
+    traces = (name for name in folder.names("traces") if name.startswith(f"{run_id}-"))
+    record.trace_folders = [f"traces/{name}" for name in traces]
     _add_events(record)
     _add_stall_reports(record)
     for name in _places(record, "progress.json"):
@@ -138,11 +148,11 @@ def read_run(folder: RunFolder, run_id: str | None = None) -> RunRecord:
                 record.progress, record.stamp = progress, stamp
     for name in _places(record, "ranks.json"):
         with _noting_damage(record.notes):
-            if (ranks := read_ranks(folder, name)).run_id == run_id:
+            if (ranks := read_file(folder, name, Ranks)).run_id == run_id:
                 record.ranks = ranks.ranks
     for name in _places(record, "analysis.json"):
         with _noting_damage(record.notes):
-            analysis = decode(folder.read_bytes(name), Analysis, folder.url(name))
+            analysis = read_file(folder, name, Analysis)
             analysis.windows = [each for each in analysis.windows if each.run_id == run_id]
             if analysis.windows and record.analysis is None:
                 record.analysis = analysis
@@ -154,13 +164,9 @@ def _logs(folder: RunFolder, run_id: str) -> list[str]:
     return [name for name in names if re.fullmatch(r"rank-\d+\.jsonl", name)]
 
 
-def _trace_folders(folder: RunFolder, run_id: str) -> list[str]:
-    return [f"traces/{name}" for name in folder.names("traces") if name.startswith(f"{run_id}-")]
-
-
 def _trained(folder: RunFolder, run_id: str) -> bool:
     start = read_start(folder, run_id)
-    # Only a monitor writes `start`, and a profiler without one is silent unless it trains.
+    # Only a monitor writes `start`. A profiler alone writes a log only if the run trains.
     return start is None or start.stage == "fit"
 
 
@@ -192,7 +198,7 @@ def _add_events(record: RunRecord) -> None:
     logs = sorted(_logs(folder, record.run_id), key=lambda log: (len(log), log))
     if not logs:
         return
-    # The lowest rank tells the run's story: without a shared disk, that need not be rank 0.
+    # Only the lowest rank's log is read whole. Without a shared disk, that need not be rank 0's.
     first, *others = (f"events/{record.run_id}/{log}" for log in logs)
     record.events, damaged = decode_events(folder.read_bytes(first).split(b"\n"), folder.url(first))
     if damaged:
@@ -226,6 +232,5 @@ def _add_stall_reports(record: RunRecord) -> None:
     names = [name for name in own if name.endswith(".json")]
     for name in sorted(names, key=lambda each: (len(each), each))[-MOST_STALL_REPORTS:]:
         with _noting_damage(record.notes):
-            report = decode(folder.read_bytes(name), StallReport, folder.url(name))
-            record.stall_reports.append(report)
+            record.stall_reports.append(read_file(folder, name, StallReport))
     record.stall_reports.sort(key=lambda report: report.time)

@@ -22,11 +22,6 @@ MOST_ROWS = 16
 MOST_MATRIX_RANKS = 8
 
 
-def open_console() -> Console:
-    width = None if sys.stdout.isatty() else UNBOUNDED_WIDTH
-    return Console(width=width, markup=False, emoji=False, highlight=False)
-
-
 def plain(cell: Cell, style: str = "") -> Text:
     return cell if isinstance(cell, Text) else Text(printable(cell), style)
 
@@ -40,52 +35,45 @@ def known(value: float | None, show: Callable[[float], str] = str) -> str:
     return UNKNOWN if value is None else show(value)
 
 
-def percent(value: float) -> str:
-    return f"{value:.0f}%" if value >= 9.95 else f"{value:.1f}%"
-
-
 def rate(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"
 
 
-def print_line(console: Console, text: str, style: str = "") -> None:
-    # The terminal wraps it, so that a copied line stays one line.
-    console.print(plain(text, style), soft_wrap=True)
+class Terminal(Console):
+    def __init__(self) -> None:
+        width = None if sys.stdout.isatty() else UNBOUNDED_WIDTH
+        super().__init__(width=width, markup=False, emoji=False, highlight=False)
 
+    def say(self, text: str, style: str = "") -> None:
+        # The terminal wraps the text, so that a copied line stays one line.
+        self.print(plain(text, style), soft_wrap=True)
 
-def print_table(
-    console: Console,
-    title: str,
-    header: Sequence[str],
-    rows: Rows,
-    *,
-    names: int = 0,
-    note: str = "",
-) -> None:
-    """The first `names` columns hold words, and the rest figures. No rows, no table."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for place, name in enumerate(header):
-        table.add_column(plain(name), justify="left" if place < names else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*map(plain, row))
-    if table.row_count:
-        roomy = console.options.update_width(UNBOUNDED_WIDTH)
-        if console.measure(table, options=roomy).maximum > console.width:
-            table.padding = 0
-        console.print()
-        print_line(console, title, "bold")
-        console.print(table)
-        if note:
-            print_line(console, note, "dim")
+    def table(
+        self, title: str, header: Sequence[str], rows: Rows, *, names: int = 0, note: str = ""
+    ) -> None:
+        """The first `names` columns hold words, and the rest figures. No rows, no table."""
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+        for at, name in enumerate(header):
+            table.add_column(
+                plain(name), justify="left" if at < names else "right", overflow="fold"
+            )
+        for row in rows:
+            table.add_row(*map(plain, row))
+        if table.row_count:
+            roomy = self.options.update_width(UNBOUNDED_WIDTH)
+            if self.measure(table, options=roomy).maximum > self.width:
+                table.padding = 0
+            self.print()
+            self.say(title, "bold")
+            self.print(table)
+            if note:
+                self.say(note, "dim")
 
-
-def print_matrix(
-    console: Console, title: str, cells: Mapping[tuple[int, int], Cell], note: str = ""
-) -> None:
-    """A rank-by-rank table of `cells`, whose keys are (row, column)."""
-    ranks = sorted({rank for pair in cells for rank in pair})
-    rows = ([f"rank {row}", *(cells.get((row, column), "") for column in ranks)] for row in ranks)
-    print_table(console, title, ["", *map(str, ranks)], rows, names=1, note=note)
+    def matrix(self, title: str, cells: Mapping[tuple[int, int], Cell], note: str = "") -> None:
+        """A rank-by-rank table of `cells`, whose keys are (row, column)."""
+        ranks = sorted({rank for pair in cells for rank in pair})
+        rows = ([f"rank {row}", *(cells.get((row, to), "") for to in ranks)] for row in ranks)
+        self.table(title, ["", *map(str, ranks)], rows, names=1, note=note)
 
 
 def shown_of(shown: int, total: int, which: str) -> str:

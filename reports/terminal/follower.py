@@ -6,16 +6,18 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 
 from ...common.errors import InputError
+from ...formats.events import StartEvent
 from ...formats.progress import Alert, Progress
 from ...formats.run_folder import RunFolder
-from ...formats.stored import Event, RankPace, Stamp
+from ...formats.stored import RankPace, Ranks, Stamp
 from ..load.job_health import Condition, condition, process_is_alive
 from ..load.run_record import (
     open_folder,
+    read_file,
     read_progress,
-    read_ranks,
     read_run,
     read_start,
     run_folders_in,
@@ -33,7 +35,7 @@ class Sight:
     condition: Condition
     quiet_seconds: float  # since the last heartbeat
     idle_seconds: float | None  # since the last step, at that heartbeat
-    start: Event | None
+    start: StartEvent | None
     is_gone: bool  # its process is known to have ended
     ranks: list[RankPace]
     alerts: tuple[Alert, ...]
@@ -53,7 +55,7 @@ class Follower:
         self._began_looking = clock()
         # Until we have seen a heartbeat ourselves, there is only the job's own clock to go by.
         self._beat = clock() - max(wall_clock() - self._stamp.time, 0)
-        self._last_words: tuple[Alert, ...] = ()
+        self._verdict_of_others: tuple[Alert, ...] = ()
 
     def look(self, is_final: bool = False) -> Sight:
         """`is_final`: there will be no other look, so go by what can be known now."""
@@ -68,7 +70,7 @@ class Follower:
         is_gone = alive is False
         patience = max(_PATIENCE_SECONDS, 2 * stamp.interval_seconds)
         if found == "dead" and not (is_gone or is_final or now - self._began_looking >= patience):
-            found = "silent"  # Its host's clock may just be behind ours.
+            found = "silent"  # The clock of the job's host may just be behind this one's.
         stepped = progress.last_step_time
         return Sight(
             self._folder.location,
@@ -88,7 +90,7 @@ class Follower:
             self._folder.fs.invalidate_cache()
             progress, stamp = read_progress(self._folder)
             if stamp != self._stamp:
-                self._beat, self._last_words = self._clock(), ()
+                self._beat, self._verdict_of_others = self._clock(), ()
             if stamp.run_id != self._stamp.run_id:
                 self._start = None
             self._progress, self._stamp = progress, stamp
@@ -96,7 +98,7 @@ class Follower:
 
     def _ranks(self, stamp: Stamp) -> list[RankPace]:
         with suppress(OSError, InputError):
-            if (stored := read_ranks(self._folder)).run_id == stamp.run_id:
+            if (stored := read_file(self._folder, "ranks.json", Ranks)).run_id == stamp.run_id:
                 return stored.ranks
         progress, host = self._progress, self._start.host if self._start else None
         own = RankPace(rank=0, host=host, phase=progress.phase, train_step=progress.train_step)
@@ -105,21 +107,21 @@ class Follower:
 
     def _others_verdict(self) -> tuple[Alert, ...]:
         """With rank 0 silent, only another rank's log can say what happened."""
-        if not self._last_words:
+        if not self._verdict_of_others:
             with suppress(OSError, InputError):
-                culprit = read_run(self._folder, self._stamp.run_id).last("culprit")
-                if culprit and culprit.time > self._stamp.time:
-                    self._last_words = (Alert("culprit", culprit.message, culprit.train_step or 0),)
-        return self._last_words
+                verdicts = read_run(self._folder, self._stamp.run_id).of_kind("culprit")
+                if verdicts and (culprit := verdicts[-1]).time > self._stamp.time:
+                    self._verdict_of_others = (
+                        Alert("culprit", culprit.message, culprit.train_step or 0),
+                    )
+        return self._verdict_of_others
 
 
 def _watched_folder(location: str) -> RunFolder:
     folder = open_folder(location)
     if not folder.exists(""):
         raise InputError(f"{location}: no such folder")
-    if folder.exists("progress.json"):
-        return folder
-    for inside in run_folders_in(folder):
-        if inside.exists("progress.json"):
-            return inside
+    for each in chain([folder], run_folders_in(folder)):
+        if each.exists("progress.json"):
+            return each
     raise InputError(f"{location}: has no progress.json, which a run with a TimeMonitor writes")

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...common.formatting import duration, printable
-from ...formats.stored import RankPace, notable_ranks
+from ...formats.stored import RankPace
 from ...runtime.progress.text import progress_line
+from ..load.job_health import notable_ranks
 from .follower import Sight
 from .wording import health, rank_phase, shows_ranks
 

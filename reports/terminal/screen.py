@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ...common.formatting import duration
-from ...formats.stored import notable_ranks
 from ...runtime.progress.text import progress_line
+from ..load.job_health import notable_ranks
 from .console import known, plain, shown_of
 from .follower import Sight
 from .wording import health, rank_phase, shows_ranks

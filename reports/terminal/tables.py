@@ -2,38 +2,24 @@
 
 from __future__ import annotations
 
-from rich.console import Console
-
-from ...common.formatting import byte_size, micros, rank_list
+from ...common.formatting import byte_size, micros, percent, rank_list
 from ...formats.analysis import Analysis, Link, Times, Traffic, Window
-from .console import (
-    MOST_MATRIX_RANKS,
-    MOST_ROWS,
-    Rows,
-    flagged,
-    known,
-    percent,
-    print_line,
-    print_matrix,
-    print_table,
-    rate,
-    shown_of,
-)
+from .console import MOST_MATRIX_RANKS, MOST_ROWS, Rows, Terminal, flagged, known, rate, shown_of
 from .text import verdict_lines
 
 _TIMES = ("compute", "comm", "transfer", "wait", "overlap", "exposed", "idle")
 
 
-def print_analysis(console: Console, analysis: Analysis) -> None:
+def print_analysis(console: Terminal, analysis: Analysis) -> None:
     for place, window in enumerate(analysis.windows):
         if place:
             console.print()
         if window.run_id and len({each.run_id for each in analysis.windows}) > 1:
-            print_line(console, f"Run {window.run_id}", "dim")
+            console.say(f"Run {window.run_id}", "dim")
         headline, *details = verdict_lines(window, complete=True)
-        print_line(console, headline, "bold")
+        console.say(headline, "bold")
         for line in details:
-            print_line(console, line)
+            console.say(line)
         for section in (_ranks, _steps, _operations, _groups, _waits, _links):
             section(console, window)
 
@@ -48,7 +34,7 @@ def _times(times: Times) -> list[str]:
     ]
 
 
-def _ranks(console: Console, window: Window) -> None:
+def _ranks(console: Terminal, window: Window) -> None:
     by_blame = sorted(window.ranks, key=lambda rank: -(rank.caused_wait_us or 0))
     shown = sorted(by_blame[:MOST_ROWS], key=lambda rank: rank.rank)
     straggler = window.straggler.rank if window.straggler else None
@@ -65,10 +51,10 @@ def _ranks(console: Console, window: Window) -> None:
     if window.transfer_is_upper_bound:
         title += " (transfer is an upper bound)"
     note = shown_of(len(shown), len(window.ranks), "those that caused the most waiting")
-    print_table(console, title, ["rank", "matched", *_TIMES, "caused"], rows, note=note)
+    console.table(title, ["rank", "matched", *_TIMES, "caused"], rows, note=note)
 
 
-def _steps(console: Console, window: Window) -> None:
+def _steps(console: Terminal, window: Window) -> None:
     if len(window.step_results) < 2:
         return
     longest = sorted(window.step_results, key=lambda step: -step.duration_us)[:MOST_ROWS]
@@ -78,7 +64,7 @@ def _steps(console: Console, window: Window) -> None:
     )
     note = shown_of(len(longest), len(window.step_results), "the longest")
     header = ["step", "time", *_TIMES, "late"]
-    print_table(console, "Steps, as means over the ranks", header, rows, note=note)
+    console.table("Steps, as means over the ranks", header, rows, note=note)
 
 
 def _traffic_header(window: Window) -> list[str]:
@@ -101,15 +87,15 @@ def _was_probed(window: Window) -> bool:
     return any(each.machine_pct is not None for each in window.operations)
 
 
-def _operations(console: Console, window: Window) -> None:
+def _operations(console: Terminal, window: Window) -> None:
     shown = window.operations[:MOST_ROWS]
     rows: Rows = ([each.operation, each.group, *_traffic(window, each)] for each in shown)
     note = shown_of(len(shown), len(window.operations), "those that took the most time")
     header = ["operation", "group", *_traffic_header(window)]
-    print_table(console, "Operations", header, rows, names=2, note=note)
+    console.table("Operations", header, rows, names=2, note=note)
 
 
-def _groups(console: Console, window: Window) -> None:
+def _groups(console: Terminal, window: Window) -> None:
     if len(window.groups) < 2:
         return
     shown = sorted(window.groups, key=lambda group: (not group.slow, -group.comm_us))[:MOST_ROWS]
@@ -125,30 +111,30 @@ def _groups(console: Console, window: Window) -> None:
     title = "Process groups" + (" (* is slow)" if any(group.slow for group in shown) else "")
     note = shown_of(len(shown), len(window.groups), "slow ones, then those that took the most time")
     header = ["group", "ranks", *_traffic_header(window), "late"]
-    print_table(console, title, header, rows, names=2, note=note)
+    console.table(title, header, rows, names=2, note=note)
 
 
-def _waits(console: Console, window: Window) -> None:
+def _waits(console: Terminal, window: Window) -> None:
     waits = [wait for wait in window.waits if wait.wait_us > 0]
     if len(window.ranks) <= MOST_MATRIX_RANKS:
         cells = {(wait.waiter, wait.cause): micros(wait.wait_us) for wait in waits}
-        print_matrix(console, "Who made whom wait (each row waited for the columns)", cells)
+        console.matrix("Who made whom wait (each row waited for the columns)", cells)
         return
     longest = sorted(waits, key=lambda wait: -wait.wait_us)[:MOST_ROWS]
     rows: Rows = ([str(wait.waiter), str(wait.cause), micros(wait.wait_us)] for wait in longest)
     note = shown_of(len(longest), len(waits), "the longest")
-    print_table(console, "Who made whom wait", ["rank", "waited for", "time"], rows, note=note)
+    console.table("Who made whom wait", ["rank", "waited for", "time"], rows, note=note)
 
 
-def _links(console: Console, window: Window) -> None:
+def _links(console: Terminal, window: Window) -> None:
     if len({end for x in window.links for end in (x.source, x.target)}) <= MOST_MATRIX_RANKS:
         for kind in ("measured", "modelled"):
             links = {(x.source, x.target): x for x in window.links if x.kind == kind}
             sizes = {ends: byte_size(link.bytes) for ends, link in links.items()}
-            print_matrix(console, f"Traffic, {kind} (each row sent to the columns)", sizes)
+            console.matrix(f"Traffic, {kind} (each row sent to the columns)", sizes)
             speeds = {ends: flagged(known(x.gbps, rate), x.slow) for ends, x in links.items()}
             note = "* is slow" if any(link.slow for link in links.values()) else ""
-            print_matrix(console, f"Bandwidth, {kind}, in GB/s", speeds, note)
+            console.matrix(f"Bandwidth, {kind}, in GB/s", speeds, note)
         return
 
     def telling(link: Link) -> tuple[bool, bool, int]:
@@ -166,4 +152,4 @@ def _links(console: Console, window: Window) -> None:
     )
     title = "Traffic between ranks" + (" (* is slow)" if any(x.slow for x in shown) else "")
     note = shown_of(len(shown), len(window.links), "slow, then measured, then the busiest")
-    print_table(console, title, ["link", "kind", "size", "GB/s"], rows, names=2, note=note)
+    console.table(title, ["link", "kind", "size", "GB/s"], rows, names=2, note=note)

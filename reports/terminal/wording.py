@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ...common.formatting import duration
-from ...formats.stored import QUIET_SECONDS, RankPace
+from ...formats.stored import RankPace
+from ..load.job_health import QUIET_SECONDS
 from .follower import Sight
 
 

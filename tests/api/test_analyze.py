@@ -18,6 +18,7 @@ import pytest
 from stepwatch._cli import main
 from stepwatch._commands import analyze
 from stepwatch.formats.probe import CollectivePoint
+from stepwatch.formats.run_folder import RunFolder
 from tests.analysis.synthetic import data_parallel
 from tests.probe.made_up import probe_result
 from tests.support.needs import need_module
@@ -49,11 +50,15 @@ def test_an_ascii_terminal_gets_stand_ins(traces):
     assert output.isascii()
 
 
-def test_an_export_of_an_earlier_analysis_is_pointed_out(traces, capfd):
-    assert main(["analyze", "traces", "-o", "out", "--export", "db"]) == 0
-    assert "earlier" not in capfd.readouterr().err
-    assert main(["analyze", "traces", "-o", "out"]) == 0
-    assert capfd.readouterr().err.endswith("not renewed: analysis.db\n")
+@pytest.mark.parametrize("out", ["out", "memory://rerun"])
+def test_a_rerun_leaves_no_export_of_an_earlier_analysis(traces, out):
+    folder = RunFolder(out)
+    folder.write_bytes("analysis-notes.csv", b"the user's own")
+    assert main(["analyze", "traces", "-o", out, "--export", "db"]) == 0
+    assert main(["analyze", "traces", "-o", out]) == 0
+    assert "analysis.db" not in folder.names() and "analysis-ranks.csv" in folder.names()
+    assert main(["analyze", "traces", "-o", out, "--export", "db"]) == 0
+    assert folder.names() == ["analysis-notes.csv", "analysis.db", "analysis.json"]
 
 
 def test_it_prints_the_verdict_and_tables_and_writes_nothing(traces, capfd):

@@ -1,8 +1,8 @@
 import pytest
 
 from stepwatch.common.formatting import printable
-from stepwatch.reports.terminal.console import open_console
-from stepwatch.reports.terminal.probe_tables import print_probe
+from stepwatch.probe.tables import print_probe
+from stepwatch.reports.terminal.console import Terminal
 from stepwatch.reports.terminal.tables import print_analysis
 from tests.probe.made_up import probe_result
 from tests.reports.sample_analysis import AWKWARD_NAMES, sample_analysis
@@ -15,7 +15,7 @@ def shown(capsys, monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
     def show(printer, result):
-        printer(open_console(), result)
+        printer(Terminal(), result)
         return [" ".join(line.split()) for line in capsys.readouterr().out.split("\n")]
 
     return show

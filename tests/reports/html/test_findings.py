@@ -75,17 +75,40 @@ def test_a_failed_run_says_so_before_its_profile(run):
 
 
 @pytest.mark.parametrize(
-    ("cost", "headline"),
-    [(0.5, "Rank 2 is slower than the others in data"), (0.1, "Rank 1 holds up the others")],
+    ("cost", "headline"), [(0.5, "Rank 2 is slow in data"), (0.1, "Rank 1 holds up the others")]
 )
 def test_the_costliest_finding_comes_first(run, cost, headline):
-    said = "STRAGGLER: rank 2, data 9 ms against 1 ms. It runs on a.b. Try this."
-    run.event("straggler", train_step=50, culprit=2, phase="data", cost_share=cost, message=said)
+    said = {
+        "headline": "rank 2 is slow in data",
+        "evidence": "it runs on a.b",
+        "advice": "try this",
+    }
+    run.event("straggler", train_step=50, culprit=2, cost_share=cost, message="unused", **said)
     run.profile(made_up_window(late=1, saving_pct=20))
     run.end()
     page = report(run.folder)
     assert page.headline == headline
     assert "It runs on a.b. Found at step 50. What to try Try this." in text_of(page)
+
+
+def test_a_finding_of_the_first_release_shows_its_message_whole(run):
+    said = "STRAGGLER: rank 2, data 9 ms against 1 ms. It runs on a.b. Try this."
+    run.event("straggler", train_step=50, culprit=2, phase="data", message=said)
+    run.end()
+    page = report(run.folder)
+    assert page.headline == "Rank 2 is slower than the others in data"
+    assert f"Evidence {said} Found at step 50." in text_of(page)
+
+
+def test_the_verdict_on_a_stall_is_worded_by_its_event(run):
+    run.now += 30
+    run.event("stall", train_step=100, seconds=30.0, message="STALL on rank 0")
+    said = {"headline": "rank 1 hangs", "evidence": "the rest wait", "advice": "look at a.py"}
+    run.event("culprit", train_step=100, message="STALL culprit: rank 1", **said)
+    run.end()
+    page = text_of(report(run.folder))
+    assert "Evidence Rank 1 hangs. The rest wait." in page
+    assert "What to try Look at a.py." in page
 
 
 def test_a_profile_alone_claims_nothing_about_stalls(run):

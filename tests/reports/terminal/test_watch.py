@@ -17,7 +17,7 @@ from tests.support.waiting import wait_until
 ODD_TEXT = "[bold]x[/] :smile: \x1b[2J"
 ENDLESS_JOB = """
 import time
-from stepwatch.callbacks.time_monitor import TimeMonitor
+from stepwatch.callbacks import TimeMonitor
 
 monitor = TimeMonitor(num_epoch=1, num_train_steps=10**6, output_dir="run")
 monitor.on_train_begin()

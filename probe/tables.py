@@ -5,31 +5,28 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 
-from rich.console import Console
-
-from ...common.formatting import duration, micros
-from ...formats.probe import CollectivePoint, MatmulPoint, MemoryPoint, ProbeResult
-from ...probe.findings import slow_links
-from .console import (
+from ..common.formatting import duration, micros
+from ..common.grouping import group_by
+from ..formats.probe import CollectivePoint, MatmulPoint, MemoryPoint, ProbeResult
+from ..reports.terminal.console import (
     MOST_MATRIX_RANKS,
     MOST_ROWS,
     Rows,
+    Terminal,
     flagged,
     known,
-    print_line,
-    print_matrix,
-    print_table,
     rate,
     shown_of,
 )
+from .findings import slow_links
 
 
-def print_probe(console: Console, result: ProbeResult) -> None:
+def print_probe(console: Terminal, result: ProbeResult) -> None:
     ranks = "one rank" if result.world_size == 1 else f"{result.world_size} ranks"
     backend = f" over {result.backend}" if result.backend else ""
     heading = f"Probe of {ranks} on {result.device}{backend}, in {duration(result.seconds)}"
-    print_line(console, heading, "bold")
-    print_line(console, "Figures are medians; ± is half of the interquartile range.", "dim")
+    console.say(heading, "bold")
+    console.say("Figures are medians; ± is half of the interquartile range.", "dim")
     for section in (_sweeps, _ranks, _collectives, _links, _findings):
         section(console, result)
 
@@ -52,7 +49,7 @@ def _telling_ranks(result: ProbeResult, most: int) -> list[int]:
     return sorted(each.rank for each in ranks[:most])
 
 
-def _sweeps(console: Console, result: ProbeResult) -> None:
+def _sweeps(console: Terminal, result: ProbeResult) -> None:
     shown = [result.ranks[rank] for rank in _telling_ranks(result, 4)]
     header = ["size", *(f"rank {each.rank}" for each in shown)]
     note = shown_of(len(shown), result.world_size, "those that stand out, then the slowest")
@@ -60,16 +57,16 @@ def _sweeps(console: Console, result: ProbeResult) -> None:
         [_binary_size(points[0].bytes), *(_with_spread(p.gb_per_s, p) for p in points)]
         for points in zip(*(each.memory for each in shown), strict=True)
     )
-    print_table(console, "Memory copy, GB/s", header, memory, note=note)
+    console.table("Memory copy, GB/s", header, memory, note=note)
     matmul = (
         [str(points[0].size), *(_with_spread(p.gflop_per_s, p) for p in points)]
         for points in zip(*(each.matmul for each in shown), strict=True)
     )
     title = f"Matrix product in {shown[0].matmul[0].dtype}, GFLOP/s"
-    print_table(console, title, header, matmul, note=note)
+    console.table(title, header, matmul, note=note)
 
 
-def _ranks(console: Console, result: ProbeResult) -> None:
+def _ranks(console: Terminal, result: ProbeResult) -> None:
     slow = {(finding.kind, finding.ranks[0]) for finding in result.findings}
 
     def usual_and_best(speeds: Sequence[float]) -> str:
@@ -90,13 +87,11 @@ def _ranks(console: Console, result: ProbeResult) -> None:
     header = ["rank", "host", "device", "threads", "memory GB/s", "GFLOP/s"]
     note = shown_of(len(shown), result.world_size, "those that stand out, then the slowest")
     title = "Ranks at the largest size: median round (best round)"
-    print_table(console, title, header, rows, names=3, note=note)
+    console.table(title, header, rows, names=3, note=note)
 
 
-def _collectives(console: Console, result: ProbeResult) -> None:
-    curves: dict[str, list[CollectivePoint]] = {}
-    for point in result.collectives:
-        curves.setdefault(point.op, []).append(point)
+def _collectives(console: Terminal, result: ProbeResult) -> None:
+    curves = group_by(result.collectives, lambda point: point.op)
     longest = max(curves.values(), key=len, default=[])
     rows = []
     for place, sized in enumerate(longest):
@@ -109,10 +104,10 @@ def _collectives(console: Console, result: ProbeResult) -> None:
                 row += [known(None)] * 2
         rows.append(row)
     header = ["size", *(name for op in curves for name in (op, "bus GB/s"))]
-    print_table(console, "Collectives over all ranks: time and bus bandwidth", header, rows)
+    console.table("Collectives over all ranks: time and bus bandwidth", header, rows)
 
 
-def _links(console: Console, result: ProbeResult) -> None:
+def _links(console: Terminal, result: ProbeResult) -> None:
     hosts = [rank.host for rank in result.ranks]
     slow = {(link.src, link.dst) for link, _ in slow_links(result.links, hosts)}
     speeds = {
@@ -120,9 +115,9 @@ def _links(console: Console, result: ProbeResult) -> None:
         for link in result.links
     }
     if result.world_size <= MOST_MATRIX_RANKS:
-        print_matrix(console, "Links, GB/s (each row sends to the columns)", speeds)
+        console.matrix("Links, GB/s (each row sends to the columns)", speeds)
         latencies = {(link.src, link.dst): micros(link.latency_us) for link in result.links}
-        print_matrix(console, "Links, latency", latencies)
+        console.matrix("Links, latency", latencies)
         return
     shown = sorted(result.links, key=lambda x: ((x.src, x.dst) not in slow, x.gb_per_s))[:MOST_ROWS]
     rows: Rows = (
@@ -136,17 +131,17 @@ def _links(console: Console, result: ProbeResult) -> None:
     )
     title = "Links, a sample of all pairs" if result.links_sampled else "Links"
     note = shown_of(len(shown), len(result.links), "those that stand out, then the slowest")
-    print_table(console, title, ["link", "where", "GB/s", "latency"], rows, names=2, note=note)
+    console.table(title, ["link", "where", "GB/s", "latency"], rows, names=2, note=note)
 
 
-def _findings(console: Console, result: ProbeResult) -> None:
+def _findings(console: Terminal, result: ProbeResult) -> None:
     console.print()
     for finding in result.findings[:MOST_ROWS]:
-        print_line(console, f"SLOW: {finding.message}", "bold red")
-        print_line(console, f"  try: {finding.advice}")
+        console.say(f"SLOW: {finding.message}", "bold red")
+        console.say(f"  try: {finding.advice}")
     if len(result.findings) > MOST_ROWS:
-        print_line(console, shown_of(MOST_ROWS, len(result.findings), "--json has all findings"))
+        console.say(shown_of(MOST_ROWS, len(result.findings), "--json has all findings"))
     if result.world_size == 1:
-        print_line(console, "One rank has no peers. To compare ranks, run this under torchrun.")
+        console.say("One rank has no peers. To compare ranks, run this under torchrun.")
     elif not result.findings:
-        print_line(console, "No rank or link stands out.", "bold")
+        console.say("No rank or link stands out.", "bold")
