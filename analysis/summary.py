@@ -5,14 +5,14 @@ Times are microseconds since the summary's `origin_ns`, on the clock of the rank
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
 from ..formats.trace import TraceMetadata
-from .intervals import Intervals, no_intervals
+from .intervals import Intervals, join, no_intervals
 
 POINT_TO_POINT = frozenset({"send", "recv", "send_recv"})
 
@@ -103,6 +103,17 @@ class RankSummary(msgspec.Struct, kw_only=True):
         """The names of the spans of a kind, and their starts and ends, which may overlap."""
         spans = [span for span in self.spans if span.kind == kind]
         return [span.name for span in spans], extents(spans)
+
+    def retimed(self, move: Callable[[Intervals], Intervals]) -> RankSummary:
+        """A copy whose steps, spans and phases went through `move`, as rows of start and end."""
+        steps = zip(self.steps, move(extents(self.steps)).tolist(), strict=True)
+        spans = zip(self.spans, move(extents(self.spans)).tolist(), strict=True)
+        return msgspec.structs.replace(
+            self,
+            steps=[StepSpan(step.number, *times) for step, times in steps],
+            spans=[NamedSpan(span.kind, span.name, *times) for span, times in spans],
+            phases={name: join(move(each)) for name, each in self.phases.items()},
+        )
 
     def to_bytes(self) -> bytes:
         return msgspec.msgpack.encode(self, enc_hook=_encode_intervals)

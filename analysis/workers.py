@@ -68,7 +68,7 @@ def _through(
 def _worth_starting(paths: list[str], bytes_each: int) -> int:
     total = 0
     for path in paths:
-        with suppress(OSError):  # Reading it will say what is wrong.
+        with suppress(OSError):  # Reading the file will report the error.
             total += os.path.getsize(path) * (GZIP_RATIO if path.endswith(".gz") else 1)
     if (count := min(len(paths), total // bytes_each)) < 2:
         return count

@@ -20,7 +20,7 @@ if _TYPE_CHECKING:
 
 __version__ = _VERSION
 
-# Loaded on first use, so that reading traces never pays for importing torch.
+# Each name is loaded on first use, so that reading traces never pays for importing torch.
 _HOMES = {
     "Alert": "formats.progress",
     "Analysis": "formats.analysis",

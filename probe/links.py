@@ -70,7 +70,7 @@ class _Path:
         return buffer
 
     def _quickest(self, message: torch.Tensor) -> float:
-        # Twice, since a first call may connect and allocate.
+        # The message is sent twice, since a first call may connect and allocate.
         return min(self.job.time(partial(self._round_trip, message)) for _ in range(2))
 
     def _senders_choice(self, number: int) -> int:

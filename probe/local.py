@@ -12,7 +12,7 @@ from .spread import FEWEST_SAMPLES, Spread
 
 
 def measure_memory(device: torch.device, size: int, seconds: float) -> MemoryPoint:
-    # Written once, so that no page is first touched inside the measurement.
+    # The buffers are filled now, so that no page is first touched inside the measurement.
     source = torch.ones(size // 4, dtype=torch.float32, device=device)
     spread = _autorange("target.copy_(source)", seconds, source=source, target=source.clone())
     return MemoryPoint(size, *spread, spread.billions_per_second(2 * size))
@@ -20,7 +20,7 @@ def measure_memory(device: torch.device, size: int, seconds: float) -> MemoryPoi
 
 def measure_matmul(device: torch.device, size: int, seconds: float) -> MatmulPoint:
     dtype = torch.float16 if device.type == "cuda" else torch.float32
-    # Random values: a GPU draws less power on constant ones, which would hide throttling.
+    # The values are random: a GPU draws less power on constant ones, which would hide throttling.
     left, right, out = (torch.randn(size, size, dtype=dtype, device=device) for _ in range(3))
     spread = _autorange("torch.mm(left, right, out=out)", seconds, left=left, right=right, out=out)
     name = str(dtype).removeprefix("torch.")

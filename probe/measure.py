@@ -20,7 +20,7 @@ from .sizes import MIB, doubling, link_rounds
 T = TypeVar("T")
 
 DEFAULT_LARGEST = {"cpu": 64 * MIB, "cuda": 1024 * MIB}
-# Shares of the time. Checking a suspect again comes on top.
+# Each stage gets this share of the time. Measuring a slow rank or link again takes extra time.
 SWEEPS, ROUNDS, COLLECTIVES, LINKS = 0.25, 0.2, 0.35, 0.2
 ROUNDS_AT_A_TIME = 2
 RANK_RECHECKS = 6
@@ -82,7 +82,7 @@ class _OwnSpeed:
         turns = [0] * len(seats) if on_gpu else take_turns(seats)
         self._job, self._turn, self._turns = job, turns[job.rank], max(turns) + 1
         seconds /= self._turns
-        # Three sets of rounds, of two tests each.
+        # A probe calls more_rounds three times, and each round has two tests.
         self._round_seconds = seconds * ROUNDS / (3 * ROUNDS_AT_A_TIME * 2)
 
         buffers = doubling(min(MIB, largest // 4), largest)

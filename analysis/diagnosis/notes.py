@@ -8,6 +8,7 @@ from collections import defaultdict
 import numpy as np
 
 from ...common.formatting import micros, printable, rank_list
+from ...common.grouping import group_by
 from ..matching.match import Matching
 from ..metrics.split import Split
 
@@ -36,10 +37,8 @@ def _lost_steps(split: Split) -> list[str]:
         for rank, summary in split.calls.summaries.items()
     }
     every: set[int] = set().union(*recorded.values())
-    lacking = defaultdict(list)
-    for rank, steps in recorded.items():
-        if steps != every:
-            lacking[tuple(sorted(every - steps))].append(rank)
+    lacking = group_by(recorded, lambda rank: frozenset(every - recorded[rank]))
+    lacking.pop(frozenset(), None)
     return [
         f"{rank_list(steps).replace('rank', 'step')} missing on {rank_list(ranks)}"
         for steps, ranks in list(lacking.items())[:MOST_TRACE_NOTES]

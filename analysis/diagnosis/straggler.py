@@ -14,13 +14,13 @@ from ..metrics.blame import Blame
 from ..metrics.split import Split
 from ..metrics.times import RankTime
 
-LEAD = 2.0  # Times the waiting that the next rank causes.
-# Per step. A host's scheduler alone makes a rank a few milliseconds late.
+LEAD = 2.0  # A straggler causes more than this many times the waiting that any other rank does.
+# A straggler is at least this late in a step: a host's scheduler alone adds a few milliseconds.
 LEAST_LATENESS_ON_HOST_US = 4000.0
 LEAST_LATENESS_ON_DEVICE_US = 50.0
-# The less a rank costs, the surer we must be: (share of the time, chance that it is noise).
+# Pairs of a rank's cost, as a share of the time, and the chance of noise allowed at that cost.
 SURE_ENOUGH = ((0.02, 0.001), (0.10, 0.01), (0.25, 0.15))
-ONE_STEP_COST = 0.15  # One step shows no noise to compare with.
+ONE_STEP_COST = 0.15  # A window of one step shows no noise, so only this cost counts as steady.
 ONE_OFF_COST, ONE_OFF_SHARE, ONE_OFF_ON_HOST_US = 0.25, 0.9, 250_000.0
 SLICES_WITHOUT_STEPS = 6
 
@@ -58,14 +58,15 @@ def find_straggler(split: Split, blame: Blame, times: dict[int, RankTime]) -> La
     if late < least * max(len(times[top].steps), 1):
         return None
 
-    # A start too close to the others' to be taken out proves nothing, unless the end is late too.
+    # A profiler that started late makes its rank seem late. That counts only if it ends late too.
     lags = [own.start - times[rank].start - max(own.end - times[rank].end, 0) for rank in victims]
     began_late = max(median(lags), 0.0)
     cost_within = cost * (1 - began_late / late)
     if len(excess) == 1:
         steady = cost >= ONE_STEP_COST and cost_within >= ONE_STEP_COST / 3
     else:
-        chance = _chance_of_noise(waits) * len(waits) / 2  # Any of them could have been last.
+        # Any of the ranks could have come last by chance, which multiplies the chance of noise.
+        chance = _chance_of_noise(waits) * len(waits) / 2
         steady = any(cost >= least and chance <= most for least, most in SURE_ENOUGH)
     one_off = (
         cost_within >= ONE_OFF_COST

@@ -20,8 +20,8 @@ KERNELS = "GPU kernels"
 UNTRACED = "untraced code"
 EARLIER = "work from before its trace began"
 COMPARED_RANKS = 15
-LEAST_SHARE = 0.3  # Of the lateness, for something to be named.
-TELLING_SHARE = 0.25  # Of the others' waiting, for an event that ran meanwhile to be named.
+LEAST_SHARE = 0.3  # A place or an event is named if it explains this share of the lateness.
+TELLING_SHARE = 0.25  # An event is named if it covers this share of the others' waiting.
 NEARLY = 0.8  # An inner event is named in place of an outer one if it covers this much of it.
 
 
@@ -33,7 +33,7 @@ def doing_instead(
     peers = [times[rank] for rank in lateness.victims[:COMPARED_RANKS]]
     least = LEAST_SHARE * lateness.late_us
     places = _excess(_places(late), [_places(peer) for peer in peers], least)
-    # A host that is ahead of its slow device blocks somewhere, which proves nothing about it.
+    # A host that is ahead of its slow device has to block somewhere, so its phases prove nothing.
     on_device = places.get(KERNELS, 0) >= 2 * least
     if on_device:
         places = {KERNELS: places[KERNELS]}
@@ -62,7 +62,8 @@ def _places(time: RankTime) -> dict[str, float]:
         name: length(subtract(time.phase(name), time.exposed_wait)) for name in time.summary.phases
     }
     places[UNTRACED] = length(subtract(np.array([[time.start, time.end]]), time.traced()))
-    places[EARLIER] = time.start - time.end  # Exceeds a peer's if only the start was later.
+    # This is greater than a peer's if the rank's trace started later, but did not end later.
+    places[EARLIER] = time.start - time.end
     if time.summary.compute_source == "kernels":
         places[KERNELS] = length(time.compute)
     return places

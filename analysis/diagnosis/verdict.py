@@ -14,7 +14,7 @@ from ..metrics.times import RankTime
 from . import advice
 from .straggler import LEAST_LATENESS_ON_HOST_US, Lateness
 
-# The share of the time from which each is worth a verdict.
+# A cause is worth a verdict once it takes this share of the time.
 SLOW_LINK_SHARE = 0.03
 UNEVEN_SHARE = 0.15
 COMMUNICATION_SHARE = 0.20
@@ -31,7 +31,7 @@ class Diagnosis:
     slow_groups: dict[str, float]  # The time lost, by name.
     slow_links: dict[Pair, float]
     unseen: list[int]  # The ranks whose lost events leave most of the transfer time in doubt.
-    lingering: bool  # Whether messages that take far too long do so.
+    lingering: bool  # Whether messages that take far too long leave most of it in doubt.
 
     def verdict(self) -> Verdict:
         window, slow = self.window, self._slow_link()
@@ -83,12 +83,10 @@ class Diagnosis:
             f"caused {straggler.share_pct:.0f}% of all waiting",
         ]
         if doing:
-            line = (
-                f"instead it spent an extra {self._each_step(doing[0].time_us)} in {doing[0].name}"
-            )
-            if len(doing) > 1 and doing[-1].name not in advice.FOR_STRAGGLER:
-                line += f", mostly in {doing[-1].name}"
-            evidence.append(line)
+            broad, event = doing[0], doing[-1].name
+            named = len(doing) > 1 and event not in advice.FOR_STRAGGLER
+            extra = f"instead it spent an extra {self._each_step(broad.time_us)} in {broad.name}"
+            evidence.append(f"{extra}, mostly in {event}" if named else extra)
         relayed = Counter[int]()
         for wait in self.window.waits:
             relayed[wait.cause] += round(wait.direct_us - wait.wait_us)
@@ -115,14 +113,11 @@ class Diagnosis:
         return sum(lost) > 0.5 * lateness.late_us
 
     def _slow_link(self) -> Verdict | None:
+        slow = (link for link in self.window.links if link.slow and link.kind == "measured")
+        measured = {(link.source, link.target): link.gbps for link in slow}
         found = [
-            (
-                self.slow_links[link.source, link.target],
-                f"the link from rank {link.source} to rank {link.target}",
-                link.gbps,
-            )
-            for link in self.window.links
-            if link.slow and link.kind == "measured"
+            (self.slow_links[a, b], f"the link from rank {a} to rank {b}", speed)
+            for (a, b), speed in measured.items()
         ] + [
             (self.slow_groups[g.name], f"group {g.name} ({rank_list(g.ranks)})", g.bus_gbps)
             for g in self.window.groups
@@ -183,19 +178,12 @@ class Diagnosis:
         headline = (
             f"transfers that no compute hides take {bound}{self._percent(transfer)} of the time"
         )
-        specific = (
-            [advice.FOR_OPERATION[top.operation]] if top.operation in advice.FOR_OPERATION else []
-        )
-        tips = specific + advice.FOR_COMMUNICATION
+        tips = [*filter(None, [advice.FOR_OPERATION.get(top.operation)]), *advice.FOR_COMMUNICATION]
         return self._make("communication", headline, evidence, transfer, tips)
 
     def _idle(self) -> Verdict | None:
-        data = median(
-            [
-                length(t.phase("data")) if "data" in t.summary.phases else 0
-                for t in self.times.values()
-            ]
-        )
+        phases = [time.summary.phases for time in self.times.values()]
+        data = median([length(each["data"]) if "data" in each else 0 for each in phases])
         on_gpu = self.window.device == "gpu"
         # On a CPU, the time between operators is Python at work: only data loading is idle time.
         idle = self._mean("idle_us") if on_gpu else data
@@ -212,15 +200,8 @@ class Diagnosis:
 
     def _unknown(self, otherwise: Verdict | None) -> Verdict | None:
         window = self.window
-        if self.unseen and otherwise and otherwise.kind == "communication":
-            return self._waiting_unseen()
-        if self.lingering and otherwise and otherwise.kind == "communication":
-            return Verdict(
-                kind="unknown",
-                headline="a slow link can't be told from untraced work between irecv and wait()",
-                evidence=[otherwise.headline],
-                advice=[advice.FOR_SLOW_LINK[0], "name that work with record_function"],
-            )
+        if otherwise and otherwise.kind == "communication" and (self.unseen or self.lingering):
+            return self._transfer_in_doubt(otherwise)
         if any(rank.matched for rank in window.ranks):
             return None
         if any(rank.collectives for rank in window.ranks) and window.world_size > 1:
@@ -241,7 +222,13 @@ class Diagnosis:
         tips = otherwise.advice if otherwise else []
         return Verdict(kind="unknown", headline=headline, evidence=evidence, advice=tips)
 
-    def _waiting_unseen(self) -> Verdict:
+    def _transfer_in_doubt(self, otherwise: Verdict) -> Verdict:
+        if not self.unseen:
+            headline = "a slow link can't be told from untraced work between irecv and wait()"
+            tips = [advice.FOR_SLOW_LINK[0], "name that work with record_function"]
+            return Verdict(
+                kind="unknown", headline=headline, evidence=[otherwise.headline], advice=tips
+            )
         ranks, share = rank_list(self.unseen), self._percent(self._mean("exposed_transfer_us"))
         return Verdict(
             kind="unknown",

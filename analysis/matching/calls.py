@@ -48,7 +48,7 @@ class Calls:
     def __init__(self, summaries: Sequence[RankSummary]) -> None:
         self.summaries = {each.rank or 0: each for each in summaries}
         self.world_size = max(
-            max(self.summaries) + 1, *(each.world_size or 0 for each in summaries)
+            max(rank + 1, s.world_size or 0) for rank, s in self.summaries.items()
         )
         self.records = records = [call for each in summaries for call in each.collectives]
         counts = [len(each.collectives) for each in summaries]
@@ -88,7 +88,7 @@ class Calls:
         self.rooted = self.is_any(ROOTED)
         self.synchronous: Flags = ~self.paired & ~self.rooted
         self.sends, self.receives = self.is_any({"send"}), self.is_any({"recv"})
-        # The size where it says something about identity, and all ranks recorded sizes.
+        # A size helps to identify a call only if all ranks pass the same, and all recorded it.
         size = np.where(self.input_size >= 0, self.input_size, self.size)
         sized = all((size[rows] >= 0).any() for rows in self.of_rank.values() if len(rows))
         self.shared_size: Ints = np.where(self.is_any(EQUAL_SIZED) & sized, size, UNKNOWN)
@@ -100,8 +100,7 @@ class Calls:
 
     def _busy_for(self, summary: RankSummary, rows: Ints) -> Floats:
         """How long after each call's start the last work or message inside it ended."""
-        spans = np.array([(s.start, s.end) for s in summary.spans if s.kind == "host"])
-        work = np.concatenate((summary.compute, spans.reshape(-1, 2)))
+        work = np.concatenate((summary.compute, summary.span_times("host")[1]))
         busy = np.zeros(len(rows))
         for lane in split_by(np.arange(len(rows)), self.lane[rows]):
             starts, ends = self.start[rows[lane]], self.end[rows[lane]]
@@ -114,6 +113,13 @@ class Calls:
     def moment(self, rows: Ints) -> Floats:
         """When a call that waited for these would end: a held one lets it go as it starts."""
         return np.where(self.held[rows], self.start[rows], self.end[rows])
+
+    def traced_members(self) -> Ints:
+        """For each group, how many of its ranks have a trace."""
+        return np.array([sum(rank in self.summaries for rank in g.ranks) for g in self.groups])
+
+    def hosts_of(self, ranks: Iterable[int]) -> set[str | None]:
+        return {self.summaries[rank].host for rank in ranks if rank in self.summaries}
 
     def is_any(self, operations: Iterable[str]) -> Flags:
         wanted = set(operations)

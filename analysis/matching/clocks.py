@@ -17,12 +17,12 @@ from ..intervals import Flags, Floats, Ints
 from .calls import HOST_JITTER_US, HOST_TOLERANCE_US, UNKNOWN, Calls
 from .groups import Groups
 
-SAMPLED_CALLS = 256  # Of a rank's calls, those that judge a proposed shift...
-PROPOSING_CALLS = 32  # ...and those that propose shifts,
-PROPOSAL_REACH = 48  # each from this many calls of the partner on either side.
+SAMPLED_CALLS = 256  # So many of a rank's calls judge a proposed shift.
+PROPOSING_CALLS = 32  # So many of them propose shifts.
+PROPOSAL_REACH = 48  # Each is compared with so many of the partner's calls on either side.
 PROPOSALS = 6
 FAR_US = 1e6  # No rank lags by more than this, or the length of its trace.
-THREADS_PER_GROUP = 2  # Gloo starts them when the group is made.
+THREADS_PER_GROUP = 2  # Gloo starts so many worker threads when a group is made.
 # A pair of calls that end at the same moment scores this. Each factor of e between their ends
 # costs 1, so a call more outweighs ends that agree a little better.
 FULL_SCORE = 8.0
@@ -50,7 +50,7 @@ class Clocks:
         # A send answers a receive, so each call seeks a key that may differ from its own.
         self._key, self._sought = (2 * _keys(calls) + way for way in (calls.sends, calls.receives))
         self._weight = np.ones(len(calls.all))
-        # Where a call's group is open: how closely it ends with a subgroup's on the hosts' clocks.
+        # For a call of unknown group: how far from a subgroup's call it ends, by the hosts' clocks.
         self._rival = np.full(len(calls.all), np.nan)
         self._rows = {rank: rows[calls.finished[rows]] for rank, rows in calls.of_rank.items()}
         self._circles = {rank: self._circles_of(rank) for rank in calls.summaries}
@@ -121,7 +121,7 @@ class Clocks:
         if partners and calls.summaries[rank].host in self._host_offsets:
             unshifted = self._fit(rows, partners[0], expected).plain_score
             if unshifted >= TRUST_IN_ONE_HOST * FULL_SCORE * len(rows):
-                return expected  # No shift could outscore it, so none is sought.
+                return expected  # No other shift could outscore the host's clock.
         for partner in partners:
             fits += [self._fit(rows, partner, shift) for shift in self._proposals(rows, partner)]
             if any(fit.score > 0.6 * FULL_SCORE * self._weight[rows].sum() for fit in fits):
@@ -160,7 +160,7 @@ class Clocks:
         if partner == best.partner and abs(best.shift - expected) < max(summary.duration, FAR_US):
             loose = ~calls.synchronous[best.mine]  # These calls need not end together.
             if loose.any() and not one_host:
-                # A receiver that is always late looks like a clock that is ahead. Its steps don't.
+                # A late receiver looks like a clock that is ahead, but its steps start on time.
                 steps = self._step_gap(summary.rank or 0, partner)
                 in_step = steps is not None and abs(steps - shift) < abs(best.shift - expected) / 10
                 loose &= _could_end_apart(calls, best, shift, in_step)
@@ -168,7 +168,7 @@ class Clocks:
         if one_host:
             score = self._scores(rows, np.fmin(gaps, self._rival[rows])).sum()
             return bool(score >= TRUST_IN_ONE_HOST * best.plain_score)
-        # The allowance for jitter makes up for no unpaired call, unless it may be another group's.
+        # Allowing for jitter must not excuse an unpaired call, unless it may be another group's.
         apart = calls.end_gap(best.mine, best.theirs, best.shift - self.shifts[best.partner])
         exact = np.count_nonzero(apart <= calls.tolerance[best.mine])
         if exact > np.count_nonzero(gaps < np.inf) and np.isnan(self._rival[rows]).all():

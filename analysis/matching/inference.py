@@ -36,7 +36,7 @@ def infer_groups(calls: Calls, groups: Groups) -> None:
             undeclared[rows] = True
     if undecided:
         vote = _Vote(calls, groups, key)
-        for _ in range(2):  # The second round hears what the later ranks decided.
+        for _ in range(2):  # In the second round, each rank knows the later ranks' choices.
             for rank, rows in undecided.items():
                 vote.decide(rank, rows)
         for rows in split_by(calls.all[unnamed & (calls.group >= 0)], calls.group):
@@ -81,7 +81,8 @@ class _Vote:
             ordered = _best_in_order(np.repeat(scores, THREADS_PER_GROUP, axis=1))
             ordered //= THREADS_PER_GROUP
             loss = scores.max(axis=1) - scores[np.arange(len(parts)), ordered]
-            if loss @ [len(part) for part in parts] < 0.25 * len(rows):  # Thread ids can wrap.
+            # Thread ids can wrap around, so their order counts only if the calls fit it well.
+            if loss @ [len(part) for part in parts] < 0.25 * len(rows):
                 chosen = ordered
         # Subgroups in lockstep fit their parent too, unless each group's threads are seen.
         seen = math.ceil(len(lanes) / THREADS_PER_GROUP)
@@ -121,7 +122,7 @@ class _Vote:
             gaps += apart.min(axis=1) / len(peers)
             nearest = near[np.arange(len(rows)), apart.argmin(axis=1)]
             least = np.minimum(least, np.where(met.any(axis=1), calls.duration[nearest], np.inf))
-        if not peers:  # Nothing speaks for it or against it.
+        if not peers:  # No other member has a trace, so the group is neither likely nor unlikely.
             return np.full(len(rows), 0.5), gaps, least
         bonus = SIZE_BONUS * np.log(size) / np.log(calls.world_size + 1)
         return fits + bonus + CLOSENESS_BONUS * closeness, gaps, least

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ..arrays import least_by, split_by
 from ..intervals import Floats, Ints, union
-from ..summary import NamedSpan, RankSummary, StepSpan
+from ..summary import RankSummary
 from .calls import Calls
 
 TOGETHER_US = 10_000.0  # Ranks begin any step this far apart, with or without a profiler.
@@ -62,7 +62,7 @@ def _late_starts(calls: Calls, matched: Ints, shifts: dict[int, float]) -> dict[
         # Such traces can begin anywhere in a job that runs on, and then nobody waits for them.
         stood_still = calls.start[first] < began.max() and calls.start[first] == calls.start.min()
     else:
-        stood_still = calls.step[first] >= 0  # Or a device was still busy with earlier steps.
+        stood_still = calls.step[first] >= 0  # A call without a step is from before the window.
     if not stood_still or np.ptp(began) <= TOGETHER_US:
         return {}
     # A rank that ends its steps late, as a slow optimizer makes it, begins them late too.
@@ -78,18 +78,11 @@ def _late_starts(calls: Calls, matched: Ints, shifts: dict[int, float]) -> dict[
 def _moved(summary: RankSummary, cuts: Floats, moves: Floats) -> RankSummary:
     """`moves` has what to add before the first cut, and after each."""
 
-    def move(times: Floats | list[tuple[float, float]], waits: bool = True) -> Floats:
-        """What can hold a wait stretches and shrinks with it. Compute keeps its length."""
-        pairs = np.reshape(times, (-1, 2))
-        moved = pairs + moves[np.searchsorted(cuts, pairs if waits else pairs[:, :1])]
-        return np.asarray(np.maximum.accumulate(moved, axis=1))
+    def move(pairs: Floats) -> Floats:
+        return np.asarray(
+            np.maximum.accumulate(pairs + moves[np.searchsorted(cuts, pairs)], axis=1)
+        )
 
-    steps = move([(each.start, each.end) for each in summary.steps]).tolist()
-    spans = move([(each.start, each.end) for each in summary.spans]).tolist()
-    return replace(
-        summary,
-        steps=[StepSpan(each.number, *at) for each, at in zip(summary.steps, steps, strict=True)],
-        spans=[NamedSpan(s.kind, s.name, *at) for s, at in zip(summary.spans, spans, strict=True)],
-        compute=union(*move(summary.compute, waits=False).T),
-        phases={name: union(*move(each).T) for name, each in summary.phases.items()},
-    )
+    # What can hold a wait stretches and shrinks with it, but compute keeps its length.
+    compute = summary.compute + moves[np.searchsorted(cuts, summary.compute[:, :1])]
+    return replace(summary.retimed(move), compute=union(*compute.T))

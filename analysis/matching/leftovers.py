@@ -16,8 +16,7 @@ REACH = 8  # How many later-ending leftovers are looked at.
 
 def join_leftovers(calls: Calls, leader: Ints) -> None:
     """Merge collectives that lack ranks if they end together and nothing tells them apart."""
-    members = [sum(rank in calls.summaries for rank in group.ranks) for group in calls.groups]
-    expected = np.where(calls.paired, 2, np.array(members)[calls.group])
+    expected = np.where(calls.paired, 2, calls.traced_members()[calls.group])
     rows = calls.all[calls.finished & (np.bincount(leader)[leader] < expected)]
     if len(rows) < 2 or len(calls.summaries) < 2:
         return

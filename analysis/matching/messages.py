@@ -68,12 +68,12 @@ def keep_to_the_message(calls: Calls, collective: Ints) -> None:
     own, other = pairs.ravel(), pairs[:, ::-1].ravel()
     began = np.maximum(calls.start[own], calls.start[other])
     done = np.where(calls.held[other], began, np.maximum(calls.end[other], began))
-    # Work need not be traced. But no send outlasts its receive, and inside a host no message
-    # stays on its way for long. Between hosts it may, in the buffers of a slow link.
+    # The thread's work may be missing from the trace. But no send outlasts its receive, and inside
+    # a host no message is on its way for long. Between hosts, a slow link's buffers may hold it.
     tail = calls.end[own] - np.maximum(calls.end[other], began)
     lingers = calls.receives[own] & ~calls.held[own] & (tail > FAR_APART_US + done - began)
-    hosts = [[calls.summaries[rank].host for rank in each] for each in calls.rank[pairs].tolist()]
-    one_host = np.repeat(np.array([a is not None and a == b for a, b in hosts], np.bool_), 2)
+    hosts = map(calls.hosts_of, calls.rank[pairs].tolist())
+    one_host = np.repeat(np.array([len(h) == 1 and None not in h for h in hosts], np.bool_), 2)
     calls.lingers[own] = lingers & ~one_host
     calls.held[own] |= (lingers & one_host) | (calls.sends[own] & (tail > HOST_JITTER_US))
     cut = np.minimum(calls.end[own], done + HOST_TOLERANCE_US)

@@ -19,7 +19,7 @@ from ..intervals import Floats, Ints, covered
 from .split import Split
 from .times import RankTime
 
-MOST_CAUSES = 8  # Kept for one wait as it is passed on, and for each waiter of a large job.
+MOST_CAUSES = 8  # So many causes are kept for each wait, and for each waiter of a large job.
 LARGEST_FULL_MATRIX = 64
 Causes = dict[int, float]
 
@@ -104,7 +104,7 @@ class _Ledger:
                     self._totals[rank].append(self._totals[rank][-1] + self._exposed[row])
             ranks = [self._rank[row] for row in rows]
             circle = frozenset(ranks) if split.paired[number] else int(split.group[number])
-            if calls.meet(members, split.last[number, None]).all():  # Or some left early.
+            if calls.meet(members, split.last[number, None]).all():  # No rank left before that.
                 for rank in ranks:
                     self._met[rank][circle] = turn, len(self._waits[rank])
         return passed_on

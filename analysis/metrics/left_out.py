@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
 from ..intervals import Floats, Intervals, covered, join, no_intervals, subtract, union
-from ..summary import Call, NamedSpan, RankSummary, StepSpan
-
-_Event = TypeVar("_Event", StepSpan, Call, NamedSpan)
+from ..summary import RankSummary, extents
 
 
 def without_left_out(summaries: Sequence[RankSummary]) -> Sequence[RankSummary]:
@@ -34,13 +30,11 @@ def _gaps(summary: RankSummary) -> Intervals:
     if summary.compute_source != "kernels":
         return summary.left_out
     # A GPU is still at the step's work when its host has turned to something else.
-    calls = np.array([(each.start, each.end) for each in summary.collectives]).reshape(-1, 2)
-    return subtract(summary.left_out, join(summary.compute, calls))
+    return subtract(summary.left_out, join(summary.compute, extents(summary.collectives)))
 
 
 def _by_step(summary: RankSummary, gaps: Intervals) -> dict[int, float]:
-    edges = np.array([(step.start, step.end) for step in summary.steps]).reshape(-1, 2)
-    lengths = covered(gaps, edges[:, 0], edges[:, 1]).tolist()
+    lengths = covered(gaps, *extents(summary.steps).T).tolist()
     return {step.number: time for step, time in zip(summary.steps, lengths, strict=True)}
 
 
@@ -55,28 +49,20 @@ def _wait(summary: RankSummary, step: int, time: float) -> Intervals:
 
 
 def _cut(summary: RankSummary, gaps: Intervals) -> RankSummary:
-    def moved(times: Floats) -> Floats:
-        return times - covered(gaps, np.full(len(times), -np.inf), times)
+    def move(times: Floats) -> Floats:
+        flat = times.ravel()
+        return times - covered(gaps, np.full(len(flat), -np.inf), flat).reshape(times.shape)
 
-    def intervals(old: Intervals) -> Intervals:
-        return union(moved(old[:, 0]), moved(old[:, 1]))
-
-    def events(old: Sequence[_Event], *fields: str) -> list[_Event]:
-        columns = [moved(np.array([getattr(e, name) for e in old], float)) for name in fields]
-        rows = zip(old, np.array(columns).T.tolist(), strict=True)
-        return [
-            replace(each, **{k: v for k, v in zip(fields, row, strict=True) if not math.isnan(v)})
-            for each, row in rows
-        ]
-
+    calls = summary.collectives
+    times = move(np.array([(call.start, call.end, call.issued or 0.0) for call in calls]))
     return replace(
-        summary,
-        duration=float(moved(np.array([summary.duration]))[0]),
-        steps=events(summary.steps, "start", "end"),
-        collectives=events(summary.collectives, "start", "end", "issued"),
-        spans=events(summary.spans, "start", "end"),
-        compute=intervals(summary.compute),
-        memory=intervals(summary.memory),
-        phases={name: intervals(each) for name, each in summary.phases.items()},
+        summary.retimed(move),
+        duration=float(move(np.array([summary.duration]))[0]),
+        collectives=[
+            replace(call, start=start, end=end, issued=None if call.issued is None else issued)
+            for call, (start, end, issued) in zip(calls, times.tolist(), strict=True)
+        ],
+        compute=join(move(summary.compute)),
+        memory=join(move(summary.memory)),
         left_out=no_intervals(),
     )

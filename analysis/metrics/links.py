@@ -34,10 +34,11 @@ class Messages:
     """One row for each send of known size, whether its sender or its receiver recorded it."""
 
     def __init__(self, split: Split) -> None:
-        self._summaries = split.calls.summaries
+        self._calls = split.calls
         legs = find_legs(split.calls)
         message = labels(split.collective[legs.call], legs.source, legs.target)
-        told = least_by(message, legs.sends.astype(np.float64))  # The receiver, if it is there.
+        # The receiver's call times a message, and the sender's only if the receiver has no trace.
+        told = least_by(message, legs.sends.astype(np.float64))
         self.size = legs.size[least_by(message, -legs.size.astype(np.float64))].astype(np.float64)
         self.time = (split.calls.duration - split.wait)[legs.call[told]]
         self.timed = (np.bincount(message) > 1) & ~split.untimed[split.collective[legs.call[told]]]
@@ -53,7 +54,7 @@ class Messages:
         for pair, rows in self.by_pair.items():
             rows = rows[self.timed[rows] & (self.size[rows] >= LEAST_TELLING_BYTES)]
             for sized in split_by(rows, self.size):
-                one_host = self._summaries[pair[0]].host == self._summaries[pair[1]].host
+                one_host = len(self._calls.hosts_of(pair)) == 1
                 equals[self.size[sized[0]], one_host][pair] = self.time[sized]
         lost: dict[Pair, float] = defaultdict(float)
         for links in equals.values():
@@ -119,10 +120,8 @@ def _pattern(table: TrafficTable, rows: Ints) -> Iterator[tuple[Pair, float]]:
             root = int(calls.peer[split.first[row]])
             root = root if root in ranks else ranks[0]
             for rank in set(ranks) - {root}:
-                yield (
-                    (rank, root) if operation == "gather" else (root, rank),
-                    split.size[row] / count,
-                )
+                pair = (rank, root) if operation == "gather" else (root, rank)
+                yield pair, split.size[row] / count
     else:
         reach = count - 1 if count <= LARGEST_FULL_EXCHANGE else NEXT_PEERS
         places = {rank: at for at, rank in enumerate(ranks)}

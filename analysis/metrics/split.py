@@ -58,10 +58,8 @@ class Split:
         self.operation: Ints = calls.operation[told]
         members = np.array([each.size or len(each.ranks) for each in calls.groups], dtype=np.int64)
         self.members: Ints = np.where(self.paired, np.maximum(self.ranks, 2), members[self.group])
-        present = np.array([sum(rank in calls.summaries for rank in g.ranks) for g in calls.groups])
-        self.expected: Ints = np.where(
-            self.paired, min(2, len(calls.summaries)), present[self.group]
-        )
+        traced = calls.traced_members()[self.group]
+        self.expected: Ints = np.where(self.paired, min(2, len(calls.summaries)), traced)
         self.partial: Flags = (self.ranks > 1) & (self.ranks < self.expected)
 
     def lacking(self) -> list[int]:

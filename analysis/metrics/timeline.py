@@ -66,11 +66,8 @@ def _lane(split: Split, time: RankTime, view: Intervals) -> Lane:
             add("host", phase, low, high)
     rows = time.rows[(calls.end[time.rows] > start) & (calls.start[time.rows] < end)]
     for row in rows[np.argsort(-calls.duration[rows], kind="stable")[:MOST_CALLS]].tolist():
-        name, low, high = (
-            calls.records[row].operation,
-            float(calls.start[row]),
-            float(calls.end[row]),
-        )
+        name = calls.records[row].operation
+        low, high = float(calls.start[row]), float(calls.end[row])
         moving = low + float(split.wait[row])
         add("wait", name, low, moving)
         add("transfer" if split.matched[row] else "unmatched", name, moving, high)
@@ -80,13 +77,13 @@ def _lane(split: Split, time: RankTime, view: Intervals) -> Lane:
 def _names(time: RankTime, bars: Intervals) -> list[str]:
     """Each bar takes the name of an event that fills at least half of it."""
     kind = "compute" if time.summary.compute_source == "kernels" else "host"
-    spans = [span for span in time.summary.spans if span.kind == kind]
+    events, times = time.summary.span_times(kind)
     names = ["compute"] * len(bars)
-    if len(bars) and spans:
-        starts, ends = np.array([(span.start, span.end) for span in spans]).T + time.shift
+    if len(bars) and events:
+        starts, ends = times.T + time.shift
         bar = np.clip(np.searchsorted(bars[:, 1], (starts + ends) / 2), 0, len(bars) - 1)
         low, high = bars[bar].T
         fills = (starts >= low - 1) & (ends <= high + 1) & (ends - starts >= (high - low) / 2)
         for index in np.flatnonzero(fills).tolist():
-            names[bar[index]] = spans[index].name[:80]
+            names[bar[index]] = events[index][:80]
     return names

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..intervals import Floats, Intervals, covered, intersect, join, subtract, union
-from ..summary import RankSummary
+from ..summary import RankSummary, extents
 from .split import Split
 
-Fields = dict[str, Any]  # The fields of results.Times.
+Fields = dict[str, Any]  # The fields of formats.analysis.Times.
 
 
 class RankTime:
@@ -43,19 +43,16 @@ class RankTime:
 
         edges = [self.step_starts[:1], self.step_ends[-1:]]
         edges += [each[[0, -1]].ravel() for each in (self.comm, self.compute) if len(each)]
-        known = (
-            np.concatenate(edges) if steps or len(edges) > 2 else [shift, shift + summary.duration]
-        )
-        self.start, self.end = float(np.min(known)), float(np.max(known))
+        known = np.concatenate(edges).tolist() or [shift, shift + summary.duration]
+        self.start, self.end = float(min(known)), float(max(known))
 
     def phase(self, name: str) -> Intervals:
         return self.summary.phases[name] + self.shift
 
     def traced(self) -> Intervals:
         """All the time of which the trace says what filled it."""
-        spans = np.array([(span.start, span.end) for span in self.summary.spans]).reshape(-1, 2)
         phases = map(self.phase, self.summary.phases)
-        return join(self.comm, self.compute, spans + self.shift, *phases)
+        return join(self.comm, self.compute, extents(self.summary.spans) + self.shift, *phases)
 
     def figures(self) -> tuple[Fields, list[Fields]]:
         """The whole window's times, and each step's."""
@@ -65,28 +62,24 @@ class RankTime:
             return covered(intervals, starts, ends)
 
         comm, compute, overlap = inside(self.comm), inside(self.compute), inside(self.busy_in_comm)
-        measured, matched = self.summary.compute_source is not None, len(self.matched) > 0
         columns = {
             "duration_us": ends - starts,
             "comm_us": comm,
-            "transfer_us": inside(self.transfer) if matched else None,
-            "wait_us": inside(self.wait) if matched else None,
-            "compute_us": compute if measured else None,
-            "overlap_us": overlap if measured else None,
             "exposed_us": comm - overlap,
-            "exposed_transfer_us": (
-                inside(subtract(self.transfer, self.busy_in_comm)) if matched else None
-            ),
-            "exposed_wait_us": inside(self.exposed_wait) if matched else None,
-            "idle_us": ends - starts - compute - comm + overlap if measured else None,
+            "compute_us": compute,
+            "overlap_us": overlap,
+            "idle_us": ends - starts - compute - comm + overlap,
+            "transfer_us": inside(self.transfer),
+            "wait_us": inside(self.wait),
+            "exposed_transfer_us": inside(subtract(self.transfer, self.busy_in_comm)),
+            "exposed_wait_us": inside(self.exposed_wait),
         }
-        lists = [
-            [None] * len(starts) if each is None else np.maximum(each, 0).round(3).tolist()
-            for each in columns.values()
-        ]
-        whole, *steps = (
-            _with_share(dict(zip(columns, row, strict=True))) for row in zip(*lists, strict=True)
-        )
+        unknown = [] if self.summary.compute_source else ["compute_us", "overlap_us", "idle_us"]
+        if not len(self.matched):
+            unknown += ["transfer_us", "wait_us", "exposed_transfer_us", "exposed_wait_us"]
+        table = np.maximum(np.array(list(columns.values())), 0).round(3).T.tolist()
+        rows = (dict(zip(columns, row, strict=True)) | dict.fromkeys(unknown) for row in table)
+        whole, *steps = map(_with_share, rows)
         return whole, steps
 
 

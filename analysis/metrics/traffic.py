@@ -13,7 +13,7 @@ from ..intervals import Floats, Ints
 from .split import Split
 
 MOST_COLLECTIVES = 500
-SLOW_SHARE = 0.5  # Slow: at its best, below this share of the usual speed of its equals.
+SLOW_SHARE = 0.5  # A link or group is slow if its best is below this share of its equals' usual.
 LEAST_TELLING_BYTES = 65_536  # Smaller messages measure latency, and mostly noise.
 _ALL_BUT_OWN_PART = frozenset({"all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"})
 
@@ -128,13 +128,7 @@ class TrafficTable:
         split = self.split
         whole = (split.ranks == split.members) & (split.ranks > 1) & split.synchronous
         rows = self.all[whole & (split.size >= LEAST_TELLING_BYTES)]
-        summaries = split.calls.summaries
-        hosts = np.array(
-            [
-                len({summaries[rank].host for rank in group.ranks if rank in summaries})
-                for group in split.calls.groups
-            ]
-        )
+        hosts = np.array([len(split.calls.hosts_of(group.ranks)) for group in split.calls.groups])
         lost: dict[int, float] = defaultdict(float)
         for equal in split_by(rows, self.operation, split.size, split.members, hosts[split.group]):
             parts = split_by(equal, split.group)

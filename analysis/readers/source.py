@@ -6,7 +6,9 @@ import codecs
 import os
 from collections import Counter
 from collections.abc import Generator, Iterator
+from contextlib import closing
 from itertools import chain
+from typing import Any
 
 from isal import igzip_lib
 
@@ -37,8 +39,10 @@ def read_text(
 ) -> Generator[bytes, None, None]:
     """Yield the file's text as UTF-8 without a BOM, and count damage in `notes`."""
     size = chunk_bytes or CHUNK_BYTES
-    stored = _read_url(path, size) if is_url(path) else _read_file(path, size)
-    try:
+    too_large = f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 30} GiB"
+    if os.path.isfile(path) and os.path.getsize(path) > MAX_TEXT_BYTES:
+        raise InputError(too_large)
+    with closing(_read_stored(path, size)) as stored:
         first = next(stored, b"")
         chunks: Iterator[bytes] = chain([first], stored)
         if first.startswith(_GZIP_MAGIC):
@@ -47,10 +51,8 @@ def read_text(
         for chunk in _as_utf8(chunks):
             total += len(chunk)
             if total > MAX_TEXT_BYTES:
-                raise _too_large(path)
+                raise InputError(too_large)
             yield chunk
-    finally:
-        stored.close()
 
 
 def unreachable(path: str, error: Exception) -> InputError:
@@ -60,31 +62,21 @@ def unreachable(path: str, error: Exception) -> InputError:
     return InputError(f"{path}: cannot be read: {' '.join(cause.split())}")
 
 
-def _too_large(path: str) -> InputError:
-    return InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 30} GiB")
-
-
-def _read_file(path: str, size: int) -> Generator[bytes, None, None]:
+def _read_stored(path: str, size: int) -> Generator[bytes, None, None]:
     try:
-        with open(path, "rb") as file:
-            fits = os.fstat(file.fileno()).st_size <= MAX_TEXT_BYTES
-            while fits and (chunk := file.read(size)):
-                yield chunk
-    except (OSError, ValueError) as error:
-        raise unreachable(path, error) from error
-    if not fits:
-        raise _too_large(path)
-
-
-def _read_url(url: str, size: int) -> Generator[bytes, None, None]:
-    import fsspec  # Takes longer to import than a small trace takes to read.
-
-    try:
-        with fsspec.open(url, "rb", expand=False) as file:
+        with _open(path) as file:
             while chunk := file.read(size):
                 yield chunk
     except Exception as error:  # Each file system raises its own client's errors.
-        raise unreachable(url, error) from error
+        raise unreachable(path, error) from error
+
+
+def _open(path: str) -> Any:
+    if not is_url(path):
+        return open(path, "rb")
+    import fsspec  # Takes longer to import than a small trace takes to read.
+
+    return fsspec.open(path, "rb", expand=False)
 
 
 def _inflate(path: str, stored: Iterator[bytes], size: int, notes: Counter[str]) -> Iterator[bytes]:
@@ -123,7 +115,7 @@ def _inflate(path: str, stored: Iterator[bytes], size: int, notes: Counter[str])
 
 def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
     first = next(chunks, b"")
-    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's `>`
+    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell writes this.
         texts = codecs.iterdecode(chain([first], chunks), "utf-16", errors="replace")
         return (text.encode() for text in texts)
     return chain([first.removeprefix(codecs.BOM_UTF8)], chunks)

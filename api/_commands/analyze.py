@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     with _executor(arguments.dask) as executor, progress_bar("Reading traces") as progress:
         analysis = analyze(arguments.paths, executor, progress=progress, probe=arguments.probe)
-    # Files first: a reader that stops early (`| head`) must not cost them.
+    # The files are written first, so that a pipe that closes early (`| head`) cannot lose them.
     written = _write_outputs(analysis, arguments)
     if arguments.json:
         for file in analysis.unreadable:
@@ -122,7 +122,7 @@ def _executor(address: str | None) -> Iterator[Executor | None]:
         if not client.nthreads():
             _say(f"waiting for the first worker of {address}")
         try:
-            # Not pure: a file may have changed since the cluster last read that path.
+            # Dask must not reuse results: a file may have changed since the cluster read it.
             yield client.get_executor(pure=False)
         except (CancelledError, ImportError, KilledWorker, RuntimeError) as error:
             raise InputError(
@@ -140,7 +140,7 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    # Redrawn on each update and not by a thread, since the readers may be forked meanwhile.
+    # No thread redraws the bar, since the readers are forked only from a process without threads.
     with Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),

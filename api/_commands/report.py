@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.output is not None:
-        folder_and_name(arguments.output)  # Refuse it now, not after minutes of reading.
+        folder_and_name(arguments.output)  # A bad name is refused before minutes of reading.
     with progress_bar("Reading traces") as progress:
         page = report(
             arguments.paths, probe=arguments.probe, run_id=arguments.run_id, progress=progress

@@ -13,7 +13,7 @@ from .rows import TABLES
 
 def database_bytes(analysis: Analysis) -> bytes:
     """The content of `analysis.db`."""
-    # Built on a local disk: SQLite can't write to a URL, and its locks fail on many shared disks.
+    # SQLite needs a local disk: it can't write to a URL, and its locks fail on many shared disks.
     with tempfile.TemporaryDirectory(prefix="stepwatch-") as folder:
         path = Path(folder, "analysis.db")
         with closing(sqlite3.connect(path)) as database:

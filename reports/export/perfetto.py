@@ -84,7 +84,7 @@ class _Merger:
     ) -> list[Event]:
         moved = []
         earliest = start_us - LEAD_US
-        # Whole nanoseconds, so that rounding moves a slice and those inside it alike.
+        # The shift is in whole nanoseconds, so rounding moves a slice and those inside it alike.
         shift_us = round(shift_us, 3)
         for event in events:
             if event.get("ph") == "M":
@@ -181,11 +181,8 @@ def _own_id(window: int, rank: int, old: object) -> int:
     return hash((window, rank, number)) % 2**53
 
 
-def _number(value: object) -> float | None:
-    """Some writers quote their times."""
-    if isinstance(value, int | float):
-        return value
+def _number(value: Any) -> float | None:
     try:
-        return float(value) if isinstance(value, str) else None
-    except ValueError:
+        return float(value)  # Some writers quote their times.
+    except (TypeError, ValueError):
         return None

@@ -8,7 +8,7 @@ from ...formats.events import FindingEvent, PaceEvent
 from ...formats.stall_report import StallReport
 from ..load.run_record import RunRecord
 
-# Hosts' wall clocks differ a little.
+# Hosts' wall clocks differ a little, so stalls that overlap by less than this stay apart.
 _SLACK_SECONDS = 0.5
 
 

@@ -66,7 +66,7 @@ def of_window(window: Window) -> Card:
     return Card(
         levels.get(verdict.kind, "warning"),
         f"Profile of {label(window)}",
-        _capitalised(verdict.headline),
+        _capitalised(verdict.headline).removesuffix("."),
         _sentences(*verdict.evidence),
         _sentences(*verdict.advice),
         (verdict.saving_pct or 0) / 100,
@@ -152,7 +152,7 @@ def _of_alert(event: FindingEvent) -> Card:
     general = general.format(rank=event.culprit, phase=f" in {event.phase}" if event.phase else "")
     seen = event.evidence if event.headline else event.message
     evidence = _sentences(seen, f"found{_at(event.train_step)}")
-    headline = _capitalised(event.headline or general)
+    headline = _capitalised(event.headline or general).removesuffix(".")
     return Card(
         "warning", source, headline, evidence, _sentences(event.advice), event.cost_share or 0
     )

@@ -95,7 +95,7 @@ def time_spent(record: RunRecord) -> list[Share]:
         for event in record.of_type(PauseEvent):
             totals[event.phase or event.kind] += event.seconds
     steps = sum(stretch.steps for stretch in paced)
-    # These have waiting taken out of the phases.
+    # The steps' phases replace the run's totals, which still include waiting for other ranks.
     totals.update({name: mean * steps for name, mean in per_step.items()})
     accounted = sum(totals.values())
     if accounted <= 0:

@@ -94,7 +94,7 @@ def run_folders_in(parent: RunFolder) -> Iterator[RunFolder]:
 def run_ids(folder: RunFolder) -> list[str]:
     """Oldest first: ids begin with the time of their start."""
     ids = {name for name in folder.names("events") if _logs(folder, name)}
-    if not ids and folder.exists("progress.json"):  # The log's first write can come later.
+    if not ids and folder.exists("progress.json"):  # A run's log can appear after this file.
         with _noting_damage([]):
             ids.add(read_progress(folder)[1].run_id)
     return sorted(ids)
@@ -212,7 +212,7 @@ def _add_events(record: RunRecord) -> None:
 
 
 def _tails(folder: RunFolder, names: list[str]) -> list[bytes]:
-    """Object stores fetch these side by side."""
+    """The end of each file, in one call, which an object store serves in parallel."""
     if not names:
         return []
     paths = [folder.path(name) for name in names]

@@ -35,48 +35,30 @@ class Identity(msgspec.Struct, gc=False):
     sequence: int = msgspec.field(default=-1, name="Seq")
 
 
-class Arguments(
-    msgspec.Struct,
-    omit_defaults=True,
-    gc=False,
-    rename={
-        "collective": "Collective name",
-        "elements_in": "In msg nelems",
-        "elements_out": "Out msg nelems",
-        "split": "In split size",
-        "group": "Process Group Name",
-        "group_description": "Process Group Description",
-        "group_ranks": "Process Group Ranks",
-        "group_size": "Group size",
-        "first_rank": "Global rank start",
-        "rank_stride": "Global rank stride",
-        "source": "Src Rank",
-        "destination": "Dst Rank",
-        "dims": "Input Dims",
-        "old_dims": "Input dims",
-        "types": "Input type",
-        "values": "Concrete Inputs",
-    },
-):
+def _key(name: str) -> Any:
+    return msgspec.field(default=None, name=name)
+
+
+class Arguments(msgspec.Struct, omit_defaults=True, gc=False):
     """The arguments that repeat from step to step. Any of them may hold anything."""
 
-    collective: Any = None
-    elements_in: Any = None
-    elements_out: Any = None
+    collective: Any = _key("Collective name")
+    elements_in: Any = _key("In msg nelems")
+    elements_out: Any = _key("Out msg nelems")
     dtype: Any = None
-    split: Any = None
-    group: Any = None
-    group_description: Any = None
-    group_ranks: Any = None
-    group_size: Any = None
-    first_rank: Any = None
-    rank_stride: Any = None
-    source: Any = None
-    destination: Any = None
-    dims: Any = None
-    old_dims: Any = None
-    types: Any = None
-    values: Any = None
+    split: Any = _key("In split size")
+    group: Any = _key("Process Group Name")
+    group_description: Any = _key("Process Group Description")
+    group_ranks: Any = _key("Process Group Ranks")
+    group_size: Any = _key("Group size")
+    first_rank: Any = _key("Global rank start")
+    rank_stride: Any = _key("Global rank stride")
+    source: Any = _key("Src Rank")
+    destination: Any = _key("Dst Rank")
+    dims: Any = _key("Input Dims")
+    old_dims: Any = _key("Input dims")
+    types: Any = _key("Input type")
+    values: Any = _key("Concrete Inputs")
     finished: Any = None
 
     def shapes(self) -> list[Any]:

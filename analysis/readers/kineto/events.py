@@ -23,11 +23,11 @@ from .repair import DECODE_ERRORS
 from .timeline import Longest, Stretches
 
 BAD_TIMES = "skipped events whose times are impossible"
-MOST_OPERATOR_INTERVALS = 250_000  # For each thread. They would be most of the memory.
+MOST_OPERATOR_INTERVALS = 250_000  # Without a limit for each thread, these would fill the memory.
 
 _LATEST_US = 4e15  # The year 2096.
 _LONGEST_TRACE_US = 10 * 86400e6  # Kineto gives a time of 0 to what it failed to time.
-_EXACT_BELOW_US = 2.0**44  # A float64 keeps the third decimal, give or take 2 ns.
+_EXACT_BELOW_US = 2.0**44  # Up to this time, a float64 is accurate to 2 ns.
 _DECIMALS = re.compile(rb'"ts"\s*:\s*"?\d+\.0*[1-9]')
 _NO_ARGUMENTS = msgspec.Raw(b"{}")
 _REMEMBERED_NAMES = 50_000
@@ -83,7 +83,7 @@ class Events:
     def __init__(self) -> None:
         self.notes: Counter[str] = Counter()
         self.count = 0
-        self.reference_us: int | None = None  # Near enough for a float64 to be exact.
+        self.reference_us: int | None = None  # Times counted from it are exact as float64.
         self.marks: list[EventMark] = []
         self.stretches: dict[Role, Stretches] = defaultdict(Stretches)
         self.operators: dict[int, Stretches] = defaultdict(  # By thread

@@ -8,18 +8,18 @@ with a call of its own operation and size that came before it.
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
 from msgspec.structs import replace
 
+from ....common.grouping import group_by
 from ...summary import POINT_TO_POINT, Call
 from .describe import describe
-from .events import EventMark, Events, Rows
+from .events import EventMark, Events
 from .job import JobInfo
-from .kernels import ToMicroseconds, enclosing
+from .kernels import ToMicroseconds, enclosing, timed_marks
 from .names import Role, operation_in
 
 _WORKERS_PER_GROUP = 2
@@ -31,7 +31,7 @@ class _Request:
     mark: int
     start: float
     end: float
-    operation: str  # As gloo runs it.
+    operation: str  # What gloo runs for it: a reduce_scatter is an all_reduce.
     elements: int | None
     blocks: bool
     has_parts: bool  # Whether gloo may run it as several annotations.
@@ -60,11 +60,11 @@ def gloo_collectives(events: Events, job: JobInfo, micros: ToMicroseconds) -> li
     marks, lanes = events.marks, list(map(str, events.threads))
     call_facts = cache(lambda mark: _call_facts(marks[mark]))
     work_facts = cache(lambda i: (operation_in(marks[i].name), marks[i].arguments.elements()))
-    calls = [_Request(i, start, end, *call_facts(i)) for i, start, end in _columns(rows, micros)]
+    calls = [_Request(i, start, end, *call_facts(i)) for i, start, end in timed_marks(rows, micros)]
     works = [
         _Work(*row, lanes[thread], *work_facts(row[0]), *job.recorded.get(key, (None, None)))
         for row, thread, key in zip(
-            _columns(annotations, micros),
+            timed_marks(annotations, micros),
             annotations["thread"].tolist(),
             annotations["id"].tolist(),
             strict=True,
@@ -92,11 +92,6 @@ def gloo_collectives(events: Events, job: JobInfo, micros: ToMicroseconds) -> li
     return _collectives(works, marks, described)
 
 
-def _columns(rows: Rows, micros: ToMicroseconds) -> list[tuple[int, float, float]]:
-    times = (micros(rows[column]).tolist() for column in ("start", "end"))
-    return list(zip(rows["mark"].tolist(), *times, strict=True))
-
-
 def _call_facts(mark: EventMark) -> tuple[str, int | None, bool, bool]:
     operation, arguments = operation_in(mark.name), mark.arguments
     elements = arguments.elements(0)
@@ -110,7 +105,7 @@ def _call_facts(mark: EventMark) -> tuple[str, int | None, bool, bool]:
         elements = None if several else elements
     elif operation in ("barrier", "scatter"):
         operation, elements = ("none" if "monitored" in mark.name else operation), None
-    blocks = isinstance(arguments.values, list) and "False" in arguments.values  # async_op
+    blocks = isinstance(arguments.values, list) and "False" in arguments.values  # async_op=False
     return operation, elements, blocks, has_parts
 
 
@@ -134,23 +129,20 @@ def _infer_groups(works: list[_Work], job: JobInfo, described: _Describer) -> No
 
 def _pair(calls: list[_Request], works: list[_Work]) -> None:
     # Sizes tell the calls of an operation apart only if both sides always have them.
-    unsized = {call.operation for call in calls if call.elements is None}
-    unsized |= {work.operation for work in works if work.elements is None}
-    queues: dict[object, tuple[list[_Request], list[_Work]]] = defaultdict(lambda: ([], []))
-    for call in calls:
-        queues[call.operation, call.operation in unsized or (call.elements,)][0].append(call)
-    for work in works:
-        queues[work.operation, work.operation in unsized or (work.elements,)][1].append(work)
-    for alike_calls, alike_works in queues.values():
-        _pair_alike(alike_calls, _in_recorded_order(alike_works))
+    unsized = {each.operation for side in (calls, works) for each in side if each.elements is None}
+
+    def kind(each: _Request | _Work) -> tuple[str, int | None]:
+        return each.operation, None if each.operation in unsized else each.elements
+
+    calls_by_kind = group_by(calls, kind)
+    for key, alike in group_by(works, kind).items():
+        _pair_alike(calls_by_kind[key], _in_recorded_order(alike))
 
 
 def _in_recorded_order(works: list[_Work]) -> list[_Work]:
     """Keep each group's places in the list, but fill them by sequence number."""
-    numbered: dict[str | None, list[_Work]] = defaultdict(list)
-    for work in sorted(works, key=lambda work: -(work.sequence or 0)):
-        if work.sequence is not None:
-            numbered[work.group].append(work)
+    known = (work for work in works if work.sequence is not None)
+    numbered = group_by(sorted(known, key=lambda w: -(w.sequence or 0)), lambda work: work.group)
     return [work if work.sequence is None else numbered[work.group].pop() for work in works]
 
 
@@ -158,7 +150,7 @@ def _pair_alike(calls: list[_Request], works: list[_Work]) -> None:
     """First come, first served; but pass over calls whose annotation is evidently missing."""
     starts = [call.start for call in calls]
     issued = [bisect_right(starts, work.start) for work in works]  # Calls made before each.
-    # The latest call that a work can take and still leave one for each later work.
+    # Find the latest call that a work can take and still leave one for each later work.
     latest, bound = [], len(calls)
     for count in reversed(issued):
         bound = min(bound, count) - 1
@@ -196,11 +188,8 @@ def _was_missed(calls: list[_Request], waiting: int, work: _Work, idle_since: fl
 
 
 def _collectives(works: list[_Work], marks: list[EventMark], described: _Describer) -> list[Call]:
-    by_call: dict[object, list[_Work]] = defaultdict(list)
-    for work in works:
-        by_call[work.call or work].append(work)
     collectives = []
-    for parts in by_call.values():
+    for parts in group_by(works, lambda work: work.call or work).values():
         first, call = parts[0], parts[0].call
         collective = replace(
             described(first),

@@ -7,7 +7,7 @@ import numpy as np
 from ...intervals import Floats, Intervals, join, no_intervals, subtract, union
 from ...summary import StepSpan
 from .events import Events
-from .kernels import ToMicroseconds
+from .kernels import ToMicroseconds, timed_marks
 from .names import LEFT_OUT, PHASES, STEP_NAME, Role
 
 _ON_CALLING_THREAD = ("gloo:send", "gloo:recv")
@@ -49,11 +49,9 @@ def after_closure(events: Events, starts: Floats, ends: Floats) -> Floats:
 
 def read_steps(events: Events, micros: ToMicroseconds) -> tuple[list[StepSpan], Intervals, float]:
     """The steps, what our profiler left out, and the start of what it recorded after them."""
-    rows = events.rows(Role.STEP)
     steps: dict[int, StepSpan] = {}
     gaps, leftover = [], float("inf")
-    times = (micros(rows[column]).tolist() for column in ("start", "end"))
-    for mark, start, end in zip(rows["mark"].tolist(), *times, strict=True):
+    for mark, start, end in timed_marks(events.rows(Role.STEP), micros):
         if match := STEP_NAME.match(events.marks[mark].name):
             step = steps.setdefault(int(match[1]), StepSpan(int(match[1]), start, end))
             step.end = max(step.end, end)

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from msgspec.structs import astuple
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ...intervals import Floats
@@ -21,6 +21,12 @@ Indices = NDArray[np.intp]
 ToMicroseconds = Callable[[Floats], Floats]
 
 _AROUND_A_LAUNCH = (Role.PARAMETERS, Role.NCCL, Role.CALL)
+
+
+def timed_marks(rows: Rows, micros: ToMicroseconds) -> list[tuple[int, float, float]]:
+    """Each row's mark, start and end."""
+    times = (micros(rows[column]).tolist() for column in ("start", "end"))
+    return list(zip(rows["mark"].tolist(), *times, strict=True))
 
 
 def launches_of(kernels: Rows, launches: Rows) -> Indices:
@@ -76,16 +82,12 @@ def kernel_collectives(events: Events, job: JobInfo, micros: ToMicroseconds) -> 
         own = [events.marks[index] for index in indices if index >= 0]
         return describe(own, backend or kernel_backend(own[0].name) or "nccl", job)
 
-    @cache
-    def fields(*indices: int) -> tuple[object, ...]:
-        return astuple(described(None, *indices))
-
-    collectives = [Call(*fields(*indices)) for indices in zip(*marks, strict=True)]  # type: ignore[arg-type]
+    collectives = [replace(described(None, *indices)) for indices in zip(*marks, strict=True)]
     unknown = [i for i in linked.nonzero()[0].tolist() if collectives[i].operation == "unknown"]
     for index, batch in _batches(unknown, hosts, around, threads, launched).items():
         parts = [described("nccl", *indices) for indices in batch]
         if parts := [part for part in parts if part.operation != "unknown"]:
-            collectives[index] = Call(*astuple(combine(collectives[index], parts)))
+            collectives[index] = replace(combine(collectives[index], parts))
 
     lanes = [str(thread).removeprefix("stream ") for thread in events.threads]
     for collective, start, end, issued, has_launch, lane, number in zip(
@@ -127,7 +129,7 @@ def _batches(
         rows = hosts[role]
         call = enclosing(calls, rows["thread"], rows["start"])
         marks = np.full(len(calls), -1)
-        marks[call[call >= 0][::-1]] = rows["mark"][call >= 0][::-1]  # The first one stays.
+        marks[call[call >= 0][::-1]] = rows["mark"][call >= 0][::-1]  # The first is written last.
         inner.append(marks)
     described = np.column_stack((*inner, calls["mark"]))
 

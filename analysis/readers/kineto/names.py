@@ -45,7 +45,6 @@ PHASES = {
 _MEMORY = {"gpu_memcpy", "gpu_memset", "memcpy", "memset"}
 _RUNTIME = {"cuda_runtime", "cuda_driver", "runtime", "hip_runtime", "xpu_runtime"}
 _OPERATORS = {"cpu_op", "operator"}
-_LAUNCH = re.compile(r"Launch")
 _HOST_STALL = re.compile(r"(cuda|hip)((Device|Stream|Event)Synchro|Malloc|Free|HostAlloc)")
 # Operators that are needed even if a GPU computes. The oldest traces list annotations among them.
 _LANDMARKS = (
@@ -56,13 +55,18 @@ _LANDMARKS = (
 _COMPILED = ("Torch-Compiled Region", "CompiledFunction")
 _NO_COMPUTE = ("torch::", "torch.distributed", "_c10d_functional", "c10d_functional", "FSDP::")
 
-_PHASE_WORDS = {
-    Role.DATA: r"data_?load|data[ _]load|next_batch|get_batch|^\W*data\W*$",
-    Role.BACKWARD: r"backward|^autograd::engine",
-    Role.FORWARD: r"forward|training_step",
-    Role.OPTIMIZER: r"optimizer",
+# An annotation has the role of the first pattern that is found in its name.
+_ANNOTATIONS = {
+    Role.NCCL: re.compile(r"^nccl:"),
+    Role.GLOO: re.compile(r"^gloo:"),
+    Role.PARAMETERS: re.compile(r"^record_param_comms\Z"),
+    Role.CALL: re.compile(r"^(c10d|symm_mem)::"),
+    Role.STEP: re.compile(rf"^({STEP_NAME.pattern}|{AFTER_LAST_STEP}|{LEFT_OUT})\Z", re.ASCII),
+    Role.DATA: re.compile(r"(?i)data[ _]?load|next_batch|get_batch|^\W*data\W*$"),
+    Role.BACKWARD: re.compile(r"(?i)backward|^autograd::engine"),
+    Role.FORWARD: re.compile(r"(?i)forward|training_step"),
+    Role.OPTIMIZER: re.compile(r"(?i)optimizer"),
 }
-_PHASE_PATTERNS = {role: re.compile(words, re.IGNORECASE) for role, words in _PHASE_WORDS.items()}
 
 _KERNEL_BACKENDS = re.compile(
     r"(?P<nccl>(?<![A-Za-z])(?:nccl|rccl|msccl))"
@@ -73,7 +77,7 @@ _KERNEL_BACKENDS = re.compile(
     r"|(?P<custom>cross_device_reduce|(?:one|two)ShotAllReduce|allreduce_fusion|userbuffers_"
     r"|quickreduce::)"
 )
-# In order: reduce_scatter is neither a reduce nor a scatter.
+# The first word that fits counts, since reduce_scatter is neither a reduce nor a scatter.
 _OPERATIONS = {
     "barrier": "barrier",
     "reducescatter": "reduce_scatter",
@@ -102,9 +106,10 @@ def role_of(category: str, name: str) -> Role:
     if category in _RUNTIME:
         if _HOST_STALL.match(name):
             return Role.ANNOTATION
-        return Role.LAUNCH if _LAUNCH.search(name) else Role.IGNORED
+        return Role.LAUNCH if "Launch" in name else Role.IGNORED
     if category == "user_annotation" or (category in _OPERATORS and name.startswith(_LANDMARKS)):
-        return _landmark_role(name)
+        role = next((role for role, it in _ANNOTATIONS.items() if it.search(name)), Role.ANNOTATION)
+        return Role.IGNORED if role is Role.CALL and operation_in(name) == "unknown" else role
     if category not in _OPERATORS:
         return Role.IGNORED
     if name.endswith("::wait_tensor"):
@@ -124,21 +129,6 @@ def skim_choice(category: str, name_start: str, *, everything: bool) -> Choice:
     if role is Role.LAUNCH and not everything:
         return Choice.LAUNCH
     return Choice.DROP if role is Role.IGNORED else Choice.KEEP
-
-
-def _landmark_role(name: str) -> Role:
-    if name.startswith("nccl:"):
-        return Role.NCCL
-    if name.startswith("gloo:"):
-        return Role.GLOO
-    if name == "record_param_comms":
-        return Role.PARAMETERS
-    if name.startswith(("c10d::", "symm_mem::")):
-        return Role.IGNORED if operation_in(name) == "unknown" else Role.CALL
-    if STEP_NAME.match(name) or name in (AFTER_LAST_STEP, LEFT_OUT):
-        return Role.STEP
-    phases = (role for role, pattern in _PHASE_PATTERNS.items() if pattern.search(name))
-    return next(phases, Role.ANNOTATION)
 
 
 def kernel_backend(name: str) -> str | None:

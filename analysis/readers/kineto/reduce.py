@@ -8,8 +8,6 @@ from contextlib import closing
 from functools import partial
 from typing import Any, Literal
 
-import numpy as np
-
 from ....common.errors import InputError
 from ...intervals import Floats, Intervals, no_intervals
 from ...summary import Call, NamedSpan, RankSummary, StepSpan
@@ -136,17 +134,16 @@ def _compute(events: Events) -> tuple[Literal["kernels", "operators"] | None, In
 
 
 def _spans(events: Events, *, with_operators: bool) -> list[NamedSpan]:
-    """In the events' nanoseconds."""
-    spans = []
+    """The longest events, with their times still in nanoseconds."""
+    spans: list[NamedSpan] = []
     for role, longest in events.longest.items():
         if role is Role.OPERATOR and not with_operators:
             continue
-        own = [NamedSpan(_SPAN_KINDS.get(role, "host"), *event) for event in longest.events()]
-        if role is Role.OPTIMIZER and own:
-            starts = after_closure(events, *np.array([(span.start, span.end) for span in own]).T)
-            for span, start in zip(own, starts.tolist(), strict=True):
-                span.start = start
-        spans += own
+        names, starts, ends = longest.events()
+        if role is Role.OPTIMIZER:
+            starts = after_closure(events, starts, ends)
+        kind = _SPAN_KINDS.get(role, "host")
+        spans += map(partial(NamedSpan, kind), names, starts.tolist(), ends.tolist())
     return sorted(spans, key=lambda span: (span.start, -span.end, span.name, span.kind))
 
 
@@ -178,7 +175,7 @@ def _in_issue_order(collectives: list[Call], steps: list[StepSpan], leftover: fl
 
 
 def _unrecognised(events: Events, job: JobInfo, collectives: list[Call]) -> str | None:
-    if job.world_size == 1:  # Alone, NCCL has nothing to launch.
+    if job.world_size == 1:  # In a job of one rank, NCCL launches no kernels.
         return None
     backends = {collective.backend for collective in collectives}
     calls = Counter(events.marks[mark].name for mark in events.rows(Role.CALL)["mark"].tolist())

@@ -141,12 +141,12 @@ class Repair:
         return found.start() if found and found[0] == b'"' else None
 
     def _true_end(self, start: int, first: int | None, follower: re.Pattern[bytes]) -> int:
-        """Find the closing quote of a string whose `first` unescaped quote does not look it."""
+        """Find the closing quote of a string whose `first` unescaped quote seems not to end it."""
         for quote in _QUOTE.finditer(self._text, start, self._end):
             if not self._sees(follower, quote.end()):
                 continue
             passed = self._text[start : quote.start()]
-            # Running on over a key would swallow a field: the damage is after the string.
+            # A string that ran on over a key would swallow a field, so the damage lies after it.
             if first is not None and re.search(rb'[,{]\s*"[^"]*"\s*:', passed[first - start :]):
                 if self._sees(_AFTER_VALID_STRING, first + 1):
                     return first
@@ -165,7 +165,7 @@ class Repair:
         plain = _ESCAPE.sub("", text)
         if '"' in plain:
             self.repairs.add(QUOTES)
-        if "\\" in plain:  # Then the writer escaped nothing, and `\n` is part of a path.
+        if "\\" in plain:  # The writer escaped nothing, so even `\n` is literal, as in a path.
             self.repairs.add(BACKSLASHES)
             return text
         text = _ESCAPE.sub(lambda escape: json.loads(f'"{escape[0]}"'), text)

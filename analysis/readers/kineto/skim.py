@@ -29,9 +29,9 @@ Positions = NDArray[np.intp]
 class Choice(IntEnum):
     DROP = 0
     KEEP = 1
-    KERNEL = 2  # Keep.
-    COLLECTIVE_KERNEL = 3  # Keep, with the launches beside it.
-    LAUNCH = 4  # Keep only beside a collective kernel, which is where Kineto writes it.
+    KERNEL = 2  # A kernel is always kept.
+    COLLECTIVE_KERNEL = 3  # It is kept, and so are the launches beside it.
+    LAUNCH = 4  # Kineto writes a launch beside its kernel, so only a collective's are kept.
 
 
 class Skimmer:

@@ -25,7 +25,7 @@ from .repair import (
 )
 
 MAX_PIECE_BYTES = 16 << 20  # One event, or the keys before or after the events.
-SMALL_TRACE_BYTES = 4 << 20  # Up to here every event is decoded, and so checked.
+SMALL_TRACE_BYTES = 4 << 20  # In a trace up to this size every event is decoded and checked.
 
 LOST_EVENTS = "skipped events that are damaged beyond repair"
 LOST_KEYS = "skipped metadata that is damaged beyond repair"
@@ -167,7 +167,7 @@ class TraceStream:
             for member in repair.members():
                 try:
                     self.keys.update(msgspec.json.decode(b"{%b}" % member))
-                except DECODE_ERRORS:  # A number out of range
+                except DECODE_ERRORS:  # The member holds a number that is out of range.
                     self.notes[LOST_KEYS] = 1
             if text[repair.position :].strip():
                 self.notes["ignored text after the end of the trace"] = 1
@@ -221,7 +221,7 @@ class TraceStream:
                 decode(b"[%b]" % mended)
                 events.append(mended)
                 self.notes.update(repair.repairs)
-            except DECODE_ERRORS:  # JSON, but no event
+            except DECODE_ERRORS:  # The mended text is JSON, but not an event.
                 self.notes[LOST_EVENTS] += 1
         self._text = text[min(position, end) :]
         return b"[%b]" % b",".join(events)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ...intervals import Floats, Intervals, no_intervals, union
 
-KEPT_SPANS = 300  # For each role.
+KEPT_SPANS = 300  # So many of the longest events of each role are kept by name.
 LONGEST_NAME = 120
 _LONGEST_PACK = 8
 
@@ -72,10 +72,11 @@ class Longest:
         if len(self._kept) > 2 * KEPT_SPANS:
             self._trim()
 
-    def events(self) -> list[tuple[str, float, float]]:
-        """Each one's name, start and end."""
+    def events(self) -> tuple[list[str], Floats, Floats]:
+        """Their names, starts and ends."""
         self._trim()
-        return [(name, start, start - minus_length) for minus_length, start, name in self._kept]
+        minus_lengths, starts = np.array([each[:2] for each in self._kept]).reshape(-1, 2).T
+        return [each[2] for each in self._kept], starts, starts - minus_lengths
 
     def _trim(self) -> None:
         self._kept = sorted(self._kept)[:KEPT_SPANS]

@@ -1,11 +1,13 @@
-import json
 import shutil
 
+import msgspec
 import pytest
 
 from stepwatch import InputError, analyze, report
 from stepwatch._cli import main
+from stepwatch.formats.probe import CollectivePoint
 from tests.analysis.synthetic import data_parallel
+from tests.probe.made_up import probe_result
 from tests.reports.html.reading import chart_data, text_of
 from tests.reports.made_up import LATER_RUN, RUN, MadeUpRun, made_up_window
 
@@ -20,9 +22,10 @@ def traces(tmp_path):
 
 @pytest.fixture
 def probe(tmp_path):
-    point = {"op": "all_reduce", "bytes": 1, "busbw_gb_per_s": 36.0}
-    content = {"format": 1, "kind": "probe", "world_size": 4, "collectives": [point], "links": []}
-    (tmp_path / "probe.json").write_text(json.dumps(content))
+    result = probe_result(["node"] * 4)
+    result.backend, result.links = None, []
+    result.collectives = [CollectivePoint("all_reduce", 1, 5, 1.0, 0.0, 24.0, 36.0)]
+    (tmp_path / "probe.json").write_bytes(msgspec.json.encode(result))
     return "probe.json"
 
 
