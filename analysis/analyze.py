@@ -1,7 +1,5 @@
 """Traces in, results out."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor

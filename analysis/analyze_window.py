@@ -1,7 +1,5 @@
 """All the results for one window."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Grouping the rows of parallel arrays."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 

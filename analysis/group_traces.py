@@ -1,7 +1,5 @@
 """Sort traces into windows: what the ranks of one run recorded over the same steps."""
 
-from __future__ import annotations
-
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable

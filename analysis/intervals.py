@@ -1,7 +1,5 @@
 """Sets of time, held as sorted and disjoint intervals."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 

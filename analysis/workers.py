@@ -4,8 +4,6 @@ multiprocessing's spawn would run the caller's script again, and fork is unsafe 
 So a process with threads gets side processes, which import only the reader.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

@@ -1,7 +1,5 @@
 """What a probe measured. These records are also its JSON format; a GB is 10**9 bytes."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from msgspec import Struct

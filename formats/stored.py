@@ -1,7 +1,5 @@
 """The files of a run folder as types. Unknown fields are passed over, so more can be added."""
 
-from __future__ import annotations
-
 from typing import TypeVar
 
 import msgspec

@@ -5,8 +5,6 @@ ranks with more would wait for ever. Every count and every decision below comes 
 `ProbeJob.longest`, which gives all ranks the same number.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 

@@ -5,8 +5,6 @@ its best measurement, against the usual measurement of the others. It is never p
 yardstick: with two ranks, a shared median would hide half of the gap.
 """
 
-from __future__ import annotations
-
 import bisect
 import statistics
 from collections import Counter

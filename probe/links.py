@@ -1,7 +1,5 @@
 """Latency and bandwidth between pairs of ranks, in both directions."""
 
-from __future__ import annotations
-
 import statistics
 from dataclasses import dataclass
 from functools import partial

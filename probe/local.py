@@ -1,7 +1,5 @@
 """One rank's own speed: memory bandwidth and matrix products."""
 
-from __future__ import annotations
-
 import time
 
 import torch

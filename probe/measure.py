@@ -1,7 +1,5 @@
 """The order of a probe's measurements, and how they share its time."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What to measure: doubling sizes, and which ranks exchange messages when."""
 
-from __future__ import annotations
-
 MIB = 1 << 20
 # Every pair is measured up to 16 ranks. Above that the probe's time stops growing.
 MOST_LINK_ROUNDS = 15

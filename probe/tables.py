@@ -1,7 +1,5 @@
 """A probe's result in the terminal. The findings come last, where the eye lands."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Sequence
 

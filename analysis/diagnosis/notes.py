@@ -1,7 +1,5 @@
 """What a window lacks, and what that does to its figures."""
 
-from __future__ import annotations
-
 import posixpath
 from collections import defaultdict
 

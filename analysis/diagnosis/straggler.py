@@ -1,7 +1,5 @@
 """Decide whether one rank stands out. Among equal ranks somebody is always last."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """What the late rank did instead: where it spent more time than the ranks that waited for it."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 import numpy as np

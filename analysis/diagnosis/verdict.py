@@ -1,7 +1,5 @@
 """The one finding that matters most in a window, with its evidence."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass
 

@@ -4,8 +4,6 @@ Each function takes one array of rows per rank, in order of issue, and writes in
 row that stands for each call's collective.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_left, bisect_right
 
 import numpy as np

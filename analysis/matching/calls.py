@@ -1,7 +1,5 @@
 """Every rank's collective calls in one window, as columns."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 

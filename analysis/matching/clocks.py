@@ -4,8 +4,6 @@ The best shift is the one under which the most calls meet a partner's and their 
 It replaces the host's own clock only if that cannot explain those calls as well.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict, deque
 from collections.abc import Hashable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """What the traces say outright about groups, sequence numbers and peers."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Infer the group of calls that name none, from which ranks ran them at the same time."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from itertools import accumulate

@@ -4,8 +4,6 @@ The ranks that started first wait for the others, and a slow rank hides behind t
 replay each rank works as long as it did, and each collective begins when its last rank is there.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from msgspec.structs import replace
 

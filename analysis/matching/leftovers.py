@@ -3,8 +3,6 @@
 These are kernels whose launch lies before the window, and sends and receives without a peer.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from ..arrays import least_by, split_by

@@ -1,7 +1,5 @@
 """From the summaries of one window to its collectives, on one clock."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Sends and receives. One kernel can run a batch of them, to and from several peers."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -5,8 +5,6 @@ met the waiter, beyond what the waiter itself waited, is passed on to whoever ca
 at least, what it waited while the waiter was already waiting for it.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Takes validation, checkpoints and sections out of a window, as if they had taken no time."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The communication matrix: bytes and bandwidth between pairs of ranks."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Set a job's bandwidths beside what `stepwatch probe` measured on the same machines."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Split each matched call into waiting for another rank, then transfer."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 import numpy as np

@@ -1,7 +1,5 @@
 """One step across ranks, on one clock, small enough to keep in analysis.json."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ...formats.analysis import Bar, BarKind, Lane, StepResult, StepTimeline

@@ -1,7 +1,5 @@
 """Where each rank's time went, over the window and in each step."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

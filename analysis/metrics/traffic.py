@@ -1,7 +1,5 @@
 """Calls, bytes and bandwidth, by collective, operation and group."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Find the trace files among paths, folders, patterns and fsspec URLs."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re

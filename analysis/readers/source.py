@@ -1,7 +1,5 @@
 """A trace's text in chunks: from a path or an fsspec URL, plain or gzip, within limits."""
 
-from __future__ import annotations
-
 import codecs
 import os
 from collections import Counter

@@ -1,7 +1,5 @@
 """`stepwatch probe`: is it my job, or the machine?"""
 
-from __future__ import annotations
-
 import argparse
 import math
 import os

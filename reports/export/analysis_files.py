@@ -1,7 +1,5 @@
 """Writes an analysis into a folder, in the kinds that were asked for."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from ...common.arguments import one_of

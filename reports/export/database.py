@@ -1,7 +1,5 @@
 """An analysis as an SQLite database. docs/analysis-formats.md describes the schema."""
 
-from __future__ import annotations
-
 import sqlite3
 import tempfile
 from contextlib import closing

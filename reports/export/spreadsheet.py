@@ -1,7 +1,5 @@
 """One table of an analysis as CSV that is safe to open in a spreadsheet."""
 
-from __future__ import annotations
-
 import csv
 import io
 

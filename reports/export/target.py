@@ -1,7 +1,5 @@
 """Where a command was told to write."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 

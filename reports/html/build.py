@@ -1,7 +1,5 @@
 """From paths to a report."""
 
-from __future__ import annotations
-
 import html
 import os
 import posixpath

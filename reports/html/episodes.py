@@ -1,7 +1,5 @@
 """Stalls as a reader counts them: one for each time the job stood still, whoever reported it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from ...formats.events import FindingEvent, PaceEvent

@@ -1,7 +1,5 @@
 """The verdict: what the run and its profile showed, with what matters most first."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any, Literal
 

@@ -1,7 +1,5 @@
 """Rank-by-rank matrices at a size that can be read: in a large job, neighbours share a cell."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from typing import Any
 

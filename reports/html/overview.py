@@ -1,7 +1,5 @@
 """The top of the page, and where the run's time went."""
 
-from __future__ import annotations
-
 import time
 from collections import defaultdict
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Fills the templates. Words and tables are plain HTML; the browser draws the charts."""
 
-from __future__ import annotations
-
 import functools
 import time
 from collections.abc import Callable

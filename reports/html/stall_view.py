@@ -1,7 +1,5 @@
 """Stalls and ranks for the page, with equal ranks on one row so that 1,024 stay readable."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Step time over the run, thinned to what a screen can show without losing its peaks."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """One profile window for the page: bounded tables, and the data of its charts."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import msgspec

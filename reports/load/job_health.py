@@ -1,7 +1,5 @@
 """How a job and its ranks are. Its heartbeat is progress.json, rewritten even in a stall."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Literal
 

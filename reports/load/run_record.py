@@ -1,7 +1,5 @@
 """Everything that a run folder says about one run, also while it runs or after it was killed."""
 
-from __future__ import annotations
-
 import os
 import re
 import time

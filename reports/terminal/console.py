@@ -1,7 +1,5 @@
 """What the terminal reports share: a console, tables and cells that treat names as plain text."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 

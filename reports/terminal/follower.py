@@ -1,7 +1,5 @@
 """Looks at a run folder again and again, and judges from its heartbeat whether the job lives."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The view for a pipe or a file: plain lines, each printed once."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from ...common.formatting import duration, printable

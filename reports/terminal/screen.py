@@ -1,7 +1,5 @@
 """The view for a terminal, redrawn in place."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from rich.console import Console, Group, RenderableType

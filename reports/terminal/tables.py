@@ -1,7 +1,5 @@
 """An analysis in the terminal: each window's verdict, then the tables behind it."""
 
-from __future__ import annotations
-
 from ...common.formatting import byte_size, micros, percent, rank_list
 from ...formats.analysis import Analysis, Link, Times, Traffic, Window
 from .console import MOST_MATRIX_RANKS, MOST_ROWS, Rows, Terminal, flagged, known, rate, shown_of

@@ -1,7 +1,5 @@
 """A window's verdict as plain lines, for the job log and the top of the terminal report."""
 
-from __future__ import annotations
-
 from ...common.formatting import micros, printable
 from ...formats.analysis import Window
 

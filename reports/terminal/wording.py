@@ -1,7 +1,5 @@
 """What the screen and the plain lines both say."""
 
-from __future__ import annotations
-
 from ...common.formatting import duration
 from ...formats.stored import RankPace
 from ..load.job_health import QUIET_SECONDS

@@ -1,7 +1,5 @@
 """The facts in a communication event's `args`, whichever year's profiler wrote them."""
 
-from __future__ import annotations
-
 import math
 import re
 from typing import Any

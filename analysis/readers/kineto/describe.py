@@ -1,7 +1,5 @@
 """Piece together what a collective was from the events that speak of it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

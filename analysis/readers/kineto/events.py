@@ -1,7 +1,5 @@
 """Decode blocks of events into arrays, and keep only what a summary is made from."""
 
-from __future__ import annotations
-
 import math
 import re
 import struct

@@ -5,8 +5,6 @@ annotation of a call near the end of a trace can be missing. So an annotation is
 with a call of its own operation and size that came before it.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass

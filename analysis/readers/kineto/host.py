@@ -1,7 +1,5 @@
 """Where the host's time went: its steps, its phases, and its computing if there is no GPU."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ...intervals import Floats, Intervals, join, no_intervals, subtract, union

@@ -1,7 +1,5 @@
 """A rank's place in its job, from the keys around a trace's events."""
 
-from __future__ import annotations
-
 import os
 import re
 from typing import Any

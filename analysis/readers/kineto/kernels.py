@@ -1,7 +1,5 @@
 """Collectives on a GPU: each kernel, joined through its launch to the calls around that."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache
 from typing import Any

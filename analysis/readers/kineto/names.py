@@ -1,7 +1,5 @@
 """What an event is, going by its category and name."""
 
-from __future__ import annotations
-
 import re
 from enum import IntEnum
 from functools import lru_cache

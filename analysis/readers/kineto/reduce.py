@@ -1,7 +1,5 @@
 """Read one trace and reduce it to a RankSummary."""
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections import Counter
 from contextlib import closing

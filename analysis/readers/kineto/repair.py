@@ -1,7 +1,5 @@
 """Rewrite the invalid JSON that the profiler writes as the JSON that it meant."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

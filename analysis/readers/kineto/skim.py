@@ -4,8 +4,6 @@ Kineto starts each event with its phase, category and name. Those first bytes ar
 whole block at once, and each distinct opening is judged only once. Whatever is in doubt is kept.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from enum import IntEnum

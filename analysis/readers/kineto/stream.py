@@ -4,8 +4,6 @@ A block is cut where an event seems to end. If it then decodes, the cut was righ
 events are taken one by one and repaired.
 """
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator

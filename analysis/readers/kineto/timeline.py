@@ -1,7 +1,5 @@
 """Reduce any number of events to the time that they cover, and to the longest of them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 
