@@ -10,14 +10,13 @@ from typing import Any, Literal
 
 import msgspec
 
-from ..common.errors import InputError
-
-FORMAT = 1
+from .stored import decode
+from .version import FORMAT
 
 VerdictKind = Literal[
     "straggler", "slow_link", "communication", "uneven", "idle", "healthy", "unknown"
 ]
-SpanKind = Literal["compute", "transfer", "wait", "unmatched", "host"]
+BarKind = Literal["compute", "transfer", "wait", "unmatched", "host"]
 
 
 class Activity(msgspec.Struct, kw_only=True):
@@ -34,8 +33,8 @@ class Straggler(msgspec.Struct, kw_only=True):
     caused_wait_us: float  # summed over the ranks that waited
     host: str | None = None
     share_pct: float  # of all waiting in the window
-    last_in: int  # the collectives that it joined last...
-    collectives: int  # ...out of this many matched ones
+    last_in: int  # how many of its `collectives` it joined last
+    collectives: int  # the matched ones
     doing: list[Activity] = []  # longest first
 
 
@@ -171,10 +170,10 @@ class Link(msgspec.Struct, kw_only=True):
     slow: bool = False
 
 
-class Span(msgspec.Struct, array_like=True):
+class Bar(msgspec.Struct, array_like=True):
     """A bar of the timeline; in JSON, [kind, name, start_us, duration_us]."""
 
-    kind: SpanKind
+    kind: BarKind
     name: str
     start_us: float  # aligned time since the timeline's step began
     duration_us: float
@@ -184,10 +183,10 @@ class Lane(msgspec.Struct, kw_only=True):
     """One rank's bars. Compute, communication and the host's phases can overlap each other."""
 
     rank: int
-    spans: list[Span]
+    spans: list[Bar]
 
 
-class Timeline(msgspec.Struct, kw_only=True):
+class StepTimeline(msgspec.Struct, kw_only=True):
     """One step across ranks, bounded in lanes and in bars."""
 
     step: int | None  # None: the traces have no step markers, and this is the whole window
@@ -219,7 +218,7 @@ class Window(msgspec.Struct, kw_only=True):
     collectives: list[CollectiveResult] = []  # the costliest, in time order
     waits: list[Wait] = []  # sparse; in a large job, each rank's main causes
     links: list[Link] = []  # sparse
-    timeline: Timeline | None = None
+    timeline: StepTimeline | None = None
     metadata: dict[str, Any] = {}  # the user's, from the lowest rank's trace
 
 
@@ -249,10 +248,4 @@ class Analysis(msgspec.Struct, kw_only=True):
     @classmethod
     def from_json(cls, content: bytes | str, source: str = "analysis.json") -> Analysis:
         """Load the content of an `analysis.json`; `source` names it in errors."""
-        try:
-            analysis = msgspec.json.decode(content, type=cls)
-        except msgspec.DecodeError as error:
-            raise InputError(f"{source}: not a stepwatch analysis: {error}") from None
-        if analysis.format != FORMAT:
-            raise InputError(f"{source}: has format {analysis.format}; this version reads {FORMAT}")
-        return analysis
+        return decode(content, cls, source)

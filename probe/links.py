@@ -1,19 +1,16 @@
 """Latency and bandwidth between pairs of ranks, in both directions."""
 
-from __future__ import annotations
-
 import statistics
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
-from ..formats.probe import Link
-from .job import Job
+import torch
+import torch.distributed as dist
+
+from ..formats.probe import LinkSpeed
+from .job import ProbeJob
 from .sizes import Pair
 from .spread import FEWEST_SAMPLES
-
-if TYPE_CHECKING:
-    import torch
 
 MOST_REPEATS = 50
 # A message that takes this long shows the bandwidth. On a slow link, a larger one only costs time.
@@ -21,11 +18,9 @@ LONG_ENOUGH_SECONDS = 0.04
 
 
 def measure_links(
-    job: Job, rounds: list[list[Pair]], hosts: list[str], size: int, seconds: float
-) -> list[Link]:
+    job: ProbeJob, rounds: list[list[Pair]], hosts: list[str], size: int, seconds: float
+) -> list[LinkSpeed]:
     """Every link of `rounds`, on every rank. `seconds` is for one direction of one round."""
-    import torch
-
     buffer = torch.zeros(size // 4, dtype=torch.float32, device=job.device)
     mine = []
     for pairs in rounds:
@@ -37,7 +32,7 @@ def measure_links(
                 message = path.largest_worth_sending(buffer)
                 sends = path.times(message, seconds / 2)
                 if job.rank == src:
-                    link = Link(
+                    link = LinkSpeed(
                         src,
                         dst,
                         same_host=hosts[src] == hosts[dst],
@@ -54,7 +49,7 @@ def measure_links(
 class _Path:
     """One direction of a link. Both ends make the same calls, and the sender makes the choices."""
 
-    job: Job
+    job: ProbeJob
     src: int
     dst: int
     answer: torch.Tensor
@@ -73,7 +68,7 @@ class _Path:
         return buffer
 
     def _quickest(self, message: torch.Tensor) -> float:
-        # Twice, since a first call may connect and allocate.
+        # The message is sent twice, since a first call may connect and allocate.
         return min(self.job.time(partial(self._round_trip, message)) for _ in range(2))
 
     def _senders_choice(self, number: int) -> int:
@@ -86,8 +81,6 @@ class _Path:
         self._move(self.answer, self.dst, self.src)
 
     def _move(self, tensor: torch.Tensor, src: int, dst: int) -> None:
-        import torch.distributed as dist
-
         if self.job.rank == src:
             dist.send(tensor, dst)
         else:

@@ -1,16 +1,16 @@
 """The order of a probe's measurements, and how they share its time."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..formats.probe import Link, ProbeResult, RankResult
+import torch
+
+from ..formats.probe import LinkSpeed, ProbeResult, RankSpeed
 from .collectives import measure_collectives
 from .findings import link_findings, slow_links, slow_ranks
-from .job import Job, Seat, take_turns
+from .job import ProbeJob, Seat, take_turns
 from .links import measure_links
 from .local import measure_matmul, measure_memory
 from .sizes import MIB, doubling, link_rounds
@@ -18,7 +18,7 @@ from .sizes import MIB, doubling, link_rounds
 T = TypeVar("T")
 
 DEFAULT_LARGEST = {"cpu": 64 * MIB, "cuda": 1024 * MIB}
-# Shares of the time. Checking a suspect again comes on top.
+# Each stage gets this share of the time. Measuring a slow rank or link again takes extra time.
 SWEEPS, ROUNDS, COLLECTIVES, LINKS = 0.25, 0.2, 0.35, 0.2
 ROUNDS_AT_A_TIME = 2
 RANK_RECHECKS = 6
@@ -26,7 +26,7 @@ LINK_RECHECKS = 3
 
 
 def run_probe(
-    job: Job,
+    job: ProbeJob,
     seconds: float,
     largest: int | None = None,
     on_stage: Callable[[str], object] = lambda stage: None,
@@ -35,8 +35,6 @@ def run_probe(
 
     All ranks must call it, and all get the same measurements. Rank 0's settings hold.
     """
-    import torch
-
     started = time.perf_counter()
     seconds, largest = job.gather((seconds, largest or DEFAULT_LARGEST[job.device.type]))[0]
     seats = job.gather(Seat.here())
@@ -77,21 +75,19 @@ def run_probe(
 class _OwnSpeed:
     """Sweeps this rank's sizes once, then repeats the largest in rounds to compare the ranks."""
 
-    def __init__(self, job: Job, seats: list[Seat], largest: int, seconds: float) -> None:
-        import torch
-
+    def __init__(self, job: ProbeJob, seats: list[Seat], largest: int, seconds: float) -> None:
         on_gpu = job.device.type == "cuda"
         turns = [0] * len(seats) if on_gpu else take_turns(seats)
         self._job, self._turn, self._turns = job, turns[job.rank], max(turns) + 1
         seconds /= self._turns
-        # Three sets of rounds, of two tests each.
+        # A probe calls more_rounds three times, and each round has two tests.
         self._round_seconds = seconds * ROUNDS / (3 * ROUNDS_AT_A_TIME * 2)
 
         buffers = doubling(min(MIB, largest // 4), largest)
         matrices = doubling(256 if on_gpu else 64, math.isqrt(largest // 64))
         each = seconds * SWEEPS / (len(buffers) + len(matrices))
         self._result = self._in_turn(
-            lambda: RankResult(
+            lambda: RankSpeed(
                 job.rank,
                 seats[job.rank].host,
                 torch.cuda.get_device_name(job.device) if on_gpu else "cpu",
@@ -103,7 +99,7 @@ class _OwnSpeed:
             )
         )
 
-    def more_rounds(self) -> list[RankResult]:
+    def more_rounds(self) -> list[RankSpeed]:
         """All ranks' results, with a few more rounds in each."""
         device, result, seconds = self._job.device, self._result, self._round_seconds
         # The ranks run the same test at the same time, since they may share a memory bus.
@@ -122,7 +118,9 @@ class _OwnSpeed:
         return value
 
 
-def _measure_all_links(job: Job, hosts: list[str], size: int, seconds: float) -> list[Link]:
+def _measure_all_links(
+    job: ProbeJob, hosts: list[str], size: int, seconds: float
+) -> list[LinkSpeed]:
     rounds = link_rounds(job.world_size)
     each = seconds / len(rounds) / 2
     links = {(x.src, x.dst): x for x in measure_links(job, rounds, hosts, size, each)}

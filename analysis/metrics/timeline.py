@@ -1,12 +1,9 @@
 """One step across ranks, on one clock, small enough to keep in analysis.json."""
 
-from __future__ import annotations
-
 import numpy as np
 
-from ...formats.analysis import Lane, Span, SpanKind, StepResult, Timeline
-from ..intervals import coarsen, intersect, length
-from ..summary import Intervals
+from ...formats.analysis import Bar, BarKind, Lane, StepResult, StepTimeline
+from ..intervals import Intervals, coarsen, intersect, length
 from .split import Split
 from .times import RankTime
 
@@ -18,7 +15,7 @@ MOST_CALLS = 120
 
 def build_timeline(
     split: Split, times: dict[int, RankTime], steps: list[StepResult], straggler: int | None
-) -> Timeline:
+) -> StepTimeline:
     """The step of median length, among those that the straggler delayed if there is one."""
     shown = [step for step in steps if straggler is not None and step.late_rank == straggler]
     shown = sorted(shown or steps, key=lambda step: step.duration_us)
@@ -32,7 +29,7 @@ def build_timeline(
             bounds[rank] = time.step_starts[at], time.step_ends[at]
     ranks = _chosen_ranks([times[rank] for rank in bounds], straggler)
     start, end = min(bounds[rank][0] for rank in ranks), max(bounds[rank][1] for rank in ranks)
-    return Timeline(
+    return StepTimeline(
         step=step,
         duration_us=round(float(end - start), 3),
         lanes=[_lane(split, times[rank], np.array([[start, end]])) for rank in ranks],
@@ -53,10 +50,10 @@ def _lane(split: Split, time: RankTime, view: Intervals) -> Lane:
     calls, (start, end) = split.calls, view[0].tolist()
     spans = []
 
-    def add(kind: SpanKind, name: str, low: float, high: float) -> None:
+    def add(kind: BarKind, name: str, low: float, high: float) -> None:
         low, high = round(max(low, start) - start, 1), round(min(high, end) - start, 1)
         if high > low:
-            spans.append(Span(kind, name, low, round(high - low, 1)))
+            spans.append(Bar(kind, name, low, round(high - low, 1)))
 
     compute = coarsen(intersect(time.compute, view), MOST_COMPUTE_BARS)
     for name, (low, high) in zip(_names(time, compute), compute.tolist(), strict=True):
@@ -67,11 +64,8 @@ def _lane(split: Split, time: RankTime, view: Intervals) -> Lane:
             add("host", phase, low, high)
     rows = time.rows[(calls.end[time.rows] > start) & (calls.start[time.rows] < end)]
     for row in rows[np.argsort(-calls.duration[rows], kind="stable")[:MOST_CALLS]].tolist():
-        name, low, high = (
-            calls.records[row].operation,
-            float(calls.start[row]),
-            float(calls.end[row]),
-        )
+        name = calls.records[row].operation
+        low, high = float(calls.start[row]), float(calls.end[row])
         moving = low + float(split.wait[row])
         add("wait", name, low, moving)
         add("transfer" if split.matched[row] else "unmatched", name, moving, high)
@@ -81,13 +75,13 @@ def _lane(split: Split, time: RankTime, view: Intervals) -> Lane:
 def _names(time: RankTime, bars: Intervals) -> list[str]:
     """Each bar takes the name of an event that fills at least half of it."""
     kind = "compute" if time.summary.compute_source == "kernels" else "host"
-    spans = [span for span in time.summary.spans if span.kind == kind]
+    events, times = time.summary.span_times(kind)
     names = ["compute"] * len(bars)
-    if len(bars) and spans:
-        starts, ends = np.array([(span.start, span.end) for span in spans]).T + time.shift
+    if len(bars) and events:
+        starts, ends = times.T + time.shift
         bar = np.clip(np.searchsorted(bars[:, 1], (starts + ends) / 2), 0, len(bars) - 1)
         low, high = bars[bar].T
         fills = (starts >= low - 1) & (ends <= high + 1) & (ends - starts >= (high - low) / 2)
         for index in np.flatnonzero(fills).tolist():
-            names[bar[index]] = spans[index].name[:80]
+            names[bar[index]] = events[index][:80]
     return names

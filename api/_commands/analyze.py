@@ -49,17 +49,17 @@ def run(arguments: argparse.Namespace) -> int:
 
     with _executor(arguments.dask) as executor, progress_bar("Reading traces") as progress:
         analysis = analyze(arguments.paths, executor, progress=progress, probe=arguments.probe)
-    # Files first: a reader that stops early (`| head`) must not cost them.
+    # The files are written first, so that a pipe that closes early (`| head`) cannot lose them.
     written = _write_outputs(analysis, arguments)
     if arguments.json:
         for file in analysis.unreadable:
             _say(f"skipped {file.path}: {file.reason}")
         sys.stdout.buffer.write(analysis.to_json() + b"\n")
     else:
-        from stepwatch.reports.terminal.console import open_console
+        from stepwatch.reports.terminal.console import Terminal
         from stepwatch.reports.terminal.tables import print_analysis
 
-        print_analysis(open_console(), analysis)
+        print_analysis(Terminal(), analysis)
     sys.stdout.flush()
     for line in written:
         _say(line)
@@ -83,13 +83,10 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
 def _write_outputs(analysis: Analysis, arguments: argparse.Namespace) -> list[str]:
     written = []
     if arguments.output is not None:
-        from stepwatch.reports.export.analysis_files import results_in, write_analysis
+        from stepwatch.reports.export.analysis_files import write_analysis
 
         names = write_analysis(analysis, arguments.output, arguments.export or ["text"])
         written.append(f"wrote analysis.json and {len(names) - 1} more to {arguments.output}")
-        if stale := sorted(set(results_in(arguments.output)) - set(names)):
-            more = f" and {len(stale) - 1} more" if len(stale) > 1 else ""
-            written.append(f"left from an earlier analysis, and not renewed: {stale[0]}{more}")
     if arguments.perfetto is not None:
         from stepwatch.analysis.readers.discovery import find_traces
         from stepwatch.reports.export.perfetto import write_perfetto
@@ -125,7 +122,7 @@ def _executor(address: str | None) -> Iterator[Executor | None]:
         if not client.nthreads():
             _say(f"waiting for the first worker of {address}")
         try:
-            # Not pure: a file may have changed since the cluster last read that path.
+            # Dask must not reuse results: a file may have changed since the cluster read it.
             yield client.get_executor(pure=False)
         except (CancelledError, ImportError, KilledWorker, RuntimeError) as error:
             raise InputError(
@@ -143,7 +140,7 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    # Redrawn on each update and not by a thread, since the readers may be forked meanwhile.
+    # No thread redraws the bar, since the readers are forked only from a process without threads.
     with Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),

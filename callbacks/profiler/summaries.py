@@ -17,7 +17,7 @@ from ...common.guard import shielded
 from ...common.log import info, warn, warn_once
 from ...common.worker import Worker
 from ...formats.run_folder import RunFolder
-from ...reports.export.analysis_files import file_names
+from ...reports.export.analysis_files import FILE_NAMES
 from ...runtime.profiling.schedule import Window
 from ...runtime.profiling.settings import Settings
 from ...runtime.ranks.link import Topic
@@ -152,9 +152,11 @@ class SummaryCollector(SummaryTransport):
         for line in self.verdict if self.gather_until == math.inf else ():  # Else the end says it.
             info(line)
         with shielded(f"writing to {self._folder.location}"):
-            for name in file_names():  # An earlier run's file must not pass for this one's.
+            for name in FILE_NAMES:  # An earlier run's file must not pass for this one's.
                 self._folder.claim(name)
                 if name in files:
                     self._folder.write_bytes(name, files[name])
+                else:
+                    self._folder.remove(name)
             return True
         return False

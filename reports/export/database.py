@@ -1,7 +1,5 @@
 """An analysis as an SQLite database. docs/analysis-formats.md describes the schema."""
 
-from __future__ import annotations
-
 import sqlite3
 import tempfile
 from contextlib import closing
@@ -13,7 +11,7 @@ from .rows import TABLES
 
 def database_bytes(analysis: Analysis) -> bytes:
     """The content of `analysis.db`."""
-    # Built on a local disk: SQLite can't write to a URL, and its locks fail on many shared disks.
+    # SQLite needs a local disk: it can't write to a URL, and its locks fail on many shared disks.
     with tempfile.TemporaryDirectory(prefix="stepwatch-") as folder:
         path = Path(folder, "analysis.db")
         with closing(sqlite3.connect(path)) as database:
@@ -30,7 +28,7 @@ def _fill(database: sqlite3.Connection, analysis: Analysis) -> None:
     database.execute("INSERT INTO meta VALUES (?)", [analysis.format])
     for table in TABLES:
         # Only our own names become SQL. Everything from a trace is a bound value.
-        columns = ", ".join(f"{column.name} {column.sql_type}" for column in table.header)
+        columns = ", ".join(f"{name} {sql_type}" for name, sql_type in table.header().items())
         database.execute(f"CREATE TABLE {table.name} ({columns})")
-        places = ", ".join("?" * len(table.header))
+        places = ", ".join("?" * len(table.header()))
         database.executemany(f"INSERT INTO {table.name} VALUES ({places})", table.rows(analysis))

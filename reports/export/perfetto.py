@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 from isal import igzip
 
-from ...analysis.readers.kineto.stream import read_events
+from ...analysis.readers.reader import reader_of
 from ...common.secrets import url_without_credentials
 from ...formats.analysis import Analysis, RankResult, Window
 from .target import folder_and_name
@@ -69,7 +69,8 @@ class _Merger:
             yield _collectives(window, start_us, self._numbers)
             for rank in window.ranks:
                 own = tracks.setdefault((window.run_id, rank.rank), _Tracks(rank, self._numbers))
-                for events in read_events(self._addresses.get(rank.source, rank.source)):
+                address = self._addresses.get(rank.source, rank.source)
+                for events in reader_of(address).read_events(address):
                     yield self._move(events, own, index, start_us, rank.shift_us)
                 done += 1
                 if progress:
@@ -83,7 +84,7 @@ class _Merger:
     ) -> list[Event]:
         moved = []
         earliest = start_us - LEAD_US
-        # Whole nanoseconds, so that rounding moves a slice and those inside it alike.
+        # The shift is in whole nanoseconds, so rounding moves a slice and those inside it alike.
         shift_us = round(shift_us, 3)
         for event in events:
             if event.get("ph") == "M":
@@ -180,11 +181,8 @@ def _own_id(window: int, rank: int, old: object) -> int:
     return hash((window, rank, number)) % 2**53
 
 
-def _number(value: object) -> float | None:
-    """Some writers quote their times."""
-    if isinstance(value, int | float):
-        return value
+def _number(value: Any) -> float | None:
     try:
-        return float(value) if isinstance(value, str) else None
-    except ValueError:
+        return float(value)  # Some writers quote their times.
+    except (TypeError, ValueError):
         return None

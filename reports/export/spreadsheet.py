@@ -1,7 +1,5 @@
 """One table of an analysis as CSV that is safe to open in a spreadsheet."""
 
-from __future__ import annotations
-
 import csv
 import io
 
@@ -15,7 +13,7 @@ _STARTS_A_FORMULA = ("=", "+", "-", "@")
 def csv_bytes(table: Table, analysis: Analysis) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*(column.name for column in table.header), "format"])
+    writer.writerow([*table.header(), "format"])
     writer.writerows([*map(_as_text, row), analysis.format] for row in table.rows(analysis))
     return text.getvalue().encode()
 

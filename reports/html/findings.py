@@ -1,13 +1,11 @@
 """The verdict: what the run and its profile showed, with what matters most first."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from ...common.formatting import duration, micros, rank_list
 from ...formats.analysis import Window
-from ...formats.stored import Event
+from ...formats.events import FindingEvent
 from ..load.job_health import Condition
 from ..load.run_record import RunRecord
 from .episodes import Episode
@@ -17,18 +15,25 @@ from .window_view import label
 Level = Literal["critical", "warning", "note", "good"]
 _LEVELS: tuple[Level, ...] = ("critical", "warning", "good", "note")
 _MOST_ALERTS = 3
+# Each kind's label, and its headline where the event has none.
+_ALERTS: dict[Any, tuple[str, str]] = {
+    "straggler": ("Straggler", "Rank {rank} is slower than the others{phase}"),
+    "slowdown": ("Slowdown", "The whole job slowed down{phase}"),
+    "data_bound": ("Input pipeline", "The job mostly waits for data"),
+}
 
 
 @dataclass
-class Finding:
+class Card:
+    """One finding as the page shows it."""
+
     level: Level
     source: str
     headline: str
     evidence: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
-    saving: str = ""
     cost: float = 0.0  # as a share of the time; it orders findings of one level
-    anchor: str = ""
+    saving: str = ""
 
 
 def findings(
@@ -36,7 +41,7 @@ def findings(
     outcome: Condition | None,
     episodes: list[Episode],
     windows: list[Window],
-) -> list[Finding]:
+) -> list[Card]:
     """Never empty. `windows` has the most telling one first."""
     found = _of_run(record, outcome, episodes) if record and outcome else []
     if windows:
@@ -44,11 +49,11 @@ def findings(
     if record and outcome and all(each.level in ("good", "note") for each in found):
         found.insert(0, _uneventful(record, outcome))
     if not found:
-        found.append(Finding("note", "Run", "This run has no step times and no analysed profile"))
+        found.append(Card("note", "Run", "This run has no step times and no analysed profile"))
     return sorted(found, key=lambda each: (_LEVELS.index(each.level), -each.cost))
 
 
-def of_window(window: Window) -> Finding:
+def of_window(window: Window) -> Card:
     verdict = window.verdict
     levels: dict[str, Level] = {"healthy": "good", "unknown": "note"}
     saving = ""
@@ -56,19 +61,18 @@ def of_window(window: Window) -> Finding:
         share = "" if verdict.saving_pct is None else f" ({verdict.saving_pct:.0f}%)"
         saved = f"{micros(verdict.saving_us_per_step)} a {'step' if window.steps else 'trace'}"
         saving = f"Mending it saves at most {saved}{share}."
-    return Finding(
+    return Card(
         levels.get(verdict.kind, "warning"),
         f"Profile of {label(window)}",
-        _sentence(verdict.headline).removesuffix("."),
-        [_sentence(line) for line in verdict.evidence],
-        [_sentence(line) for line in verdict.advice],
-        saving,
+        _capitalised(verdict.headline).removesuffix("."),
+        _sentences(*verdict.evidence),
+        _sentences(*verdict.advice),
         (verdict.saving_pct or 0) / 100,
-        "profile",
+        saving,
     )
 
 
-def _of_run(record: RunRecord, outcome: Condition, episodes: list[Episode]) -> list[Finding]:
+def _of_run(record: RunRecord, outcome: Condition, episodes: list[Episode]) -> list[Card]:
     found = []
     over = [episode for episode in episodes if episode.recovered]
     if len(over) < len(episodes):
@@ -77,19 +81,16 @@ def _of_run(record: RunRecord, outcome: Condition, episodes: list[Episode]) -> l
         found.append(ending)
     if over:
         found.append(_recovered(over, wall_seconds(record)))
-    newest = {
-        (event.kind, event.culprit): event
-        for event in record.of_kind("straggler", "slowdown", "data_bound")
-    }
+    newest = {(event.kind, event.culprit): event for event in record.of_kind(*_ALERTS)}
     alerts = sorted(map(_of_alert, newest.values()), key=lambda each: -each.cost)
     return found + alerts[:_MOST_ALERTS]
 
 
-def _bad_ending(record: RunRecord, outcome: Condition) -> Finding | None:
+def _bad_ending(record: RunRecord, outcome: Condition) -> Card | None:
     where = _at(last_step(record))
     if outcome == "failed":
         advice = "The job's own log has the exception or signal that ended it."
-        return Finding("critical", "Run", f"The run failed{where}", advice=[advice])
+        return Card("critical", "Run", f"The run failed{where}", advice=[advice])
     if outcome not in ("dead", "silent", "frozen"):
         return None
     if outcome == "dead":
@@ -99,10 +100,10 @@ def _bad_ending(record: RunRecord, outcome: Condition) -> Finding | None:
         headline, why = f"The job went silent{where}", "It has stopped writing its heartbeat."
         advice = "It is dead, stopped, held by a call that keeps the GIL, or cut off from its disk."
     phase = [f"Its last heartbeat came in {record.progress.phase}."] if record.progress else []
-    return Finding("critical", "Run", headline, [why, *phase], [advice])
+    return Card("critical", "Run", headline, [why, *phase], [advice])
 
 
-def _stuck(episode: Episode, outcome: Condition) -> Finding:
+def _stuck(episode: Episode, outcome: Condition) -> Card:
     ongoing = outcome in ("running", "stalled", "frozen")
     lasted = duration(episode.seconds)
     headline = (
@@ -116,7 +117,7 @@ def _stuck(episode: Episode, outcome: Condition) -> Finding:
     return finding
 
 
-def _recovered(episodes: list[Episode], wall: float | None) -> Finding:
+def _recovered(episodes: list[Episode], wall: float | None) -> Card:
     longest = max(episodes, key=lambda episode: episode.seconds)
     lost = sum(episode.seconds for episode in episodes)
     headline = f"{_blamed(longest, 'stalled', 'stalled')} for {duration(longest.seconds)}"
@@ -133,46 +134,46 @@ def _blamed(episode: Episode, one: str, many: str) -> str:
     if not culprits:
         return f"The job {one}{_at(episode.train_step)}"
     verb = one if len(culprits) == 1 else many
-    return f"{_sentence(rank_list(culprits))[:-1]} {verb} the job{_at(episode.train_step)}"
+    return f"{_capitalised(rank_list(culprits))} {verb} the job{_at(episode.train_step)}"
 
 
-def _of_stall(level: Level, headline: str, episode: Episode) -> Finding:
-    told = episode.culprit_message or episode.message
-    evidence = [_sentence(told.removeprefix("STALL culprit: "))] if told else []
-    advice = [_sentence(episode.report.advice)] if episode.report and episode.report.advice else []
-    return Finding(level, "Stall", headline, evidence, advice, anchor="stalls")
+def _of_stall(level: Level, headline: str, episode: Episode) -> Card:
+    event = episode.finding
+    evidence = _sentences(event.headline, event.evidence) or _sentences(event.message)
+    advice = _sentences(event.advice or (episode.report.advice if episode.report else ""))
+    return Card(level, "Stall", headline, evidence, advice)
 
 
-def _of_alert(event: Event) -> Finding:
-    phase = f" in {event.phase}" if event.phase else ""
-    source, headline = {
-        "straggler": ("Straggler", f"Rank {event.culprit} is slower than the others{phase}"),
-        "slowdown": ("Slowdown", f"The whole job slowed down{phase}"),
-        "data_bound": ("Input pipeline", "The job mostly waits for data"),
-    }[event.kind]
-    prefix, _, rest = event.message.partition(": ")
-    said = rest if rest and prefix.isupper() else event.message
-    *seen, last = said.split(". ")  # An alert's last sentence says what to try.
-    evidence = [*map(_sentence, seen or [last]), f"Found{_at(event.train_step)}."]
-    advice = [_sentence(last)] if seen else []
-    return Finding("warning", source, headline, evidence, advice, cost=event.cost_share or 0)
+def _of_alert(event: FindingEvent) -> Card:
+    """An event of version 0.1.0 has only its message, which is shown whole."""
+    source, general = _ALERTS[event.kind]
+    general = general.format(rank=event.culprit, phase=f" in {event.phase}" if event.phase else "")
+    seen = event.evidence if event.headline else event.message
+    evidence = _sentences(seen, f"found{_at(event.train_step)}")
+    headline = _capitalised(event.headline or general).removesuffix(".")
+    return Card(
+        "warning", source, headline, evidence, _sentences(event.advice), event.cost_share or 0
+    )
 
 
-def _uneventful(record: RunRecord, outcome: Condition) -> Finding:
+def _uneventful(record: RunRecord, outcome: Condition) -> Card:
     wall = wall_seconds(record)
     if outcome == "finished":
         headline = "The run finished" + ("" if wall is None else f" in {duration(wall)}")
     else:
         headline = f"The run is still going{_at(last_step(record))}"
-    return Finding("good", "Run", f"{headline}, with no stall, straggler or slowdown reported")
+    return Card("good", "Run", f"{headline}, with no stall, straggler or slowdown reported")
 
 
 def _at(step: int | None) -> str:
     return "" if step is None else f" at step {step:,}"
 
 
-def _sentence(text: str) -> str:
-    # A first word such as all_reduce or train.py is a name, and keeps its case.
-    if text.partition(" ")[0].rstrip(",:").isalpha():
-        text = text[0].upper() + text[1:]
-    return text if not text or text.endswith((".", "?", "!")) else f"{text}."
+def _capitalised(text: str) -> str:
+    """A first word such as all_reduce or train.py is a name, and keeps its case."""
+    return text[0].upper() + text[1:] if text.partition(" ")[0].rstrip(",:").isalpha() else text
+
+
+def _sentences(*texts: str) -> list[str]:
+    ended = (text if text.endswith((".", "?", "!")) else f"{text}." for text in texts if text)
+    return list(map(_capitalised, ended))

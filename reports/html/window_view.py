@@ -1,12 +1,10 @@
 """One profile window for the page: bounded tables, and the data of its charts."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import msgspec
 
-from ...formats.analysis import Lane, Link, OperationResult, RankResult, Timeline, Window
+from ...formats.analysis import Lane, Link, OperationResult, RankResult, StepTimeline, Window
 from .matrices import link_matrices, wait_matrix
 
 MOST_WINDOWS = 8
@@ -92,13 +90,11 @@ def _rank_bars(ranks: list[RankResult]) -> dict[str, Any]:
         "idle": [rank.idle_us or 0 for rank in ranks],
     }
     rounded = {name: [round(time, 1) for time in times] for name, times in parts.items()}
-    return {
-        "rank": [rank.rank for rank in ranks],
-        "parts": {name: times for name, times in rounded.items() if any(times)},
-    }
+    used = {name: times for name, times in rounded.items() if any(times)}
+    return {"rank": [rank.rank for rank in ranks], "parts": used}
 
 
-def _timeline(timeline: Timeline) -> dict[str, Any] | None:
+def _timeline(timeline: StepTimeline) -> dict[str, Any] | None:
     if not any(lane.spans for lane in timeline.lanes):
         return None
     names: dict[str, int] = {}

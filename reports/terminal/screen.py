@@ -1,7 +1,5 @@
 """The view for a terminal, redrawn in place."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from rich.console import Console, Group, RenderableType
@@ -11,8 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ...common.formatting import duration
-from ...formats.stored import notable_ranks
 from ...runtime.progress.text import progress_line
+from ..load.job_health import notable_ranks
 from .console import known, plain, shown_of
 from .follower import Sight
 from .wording import health, rank_phase, shows_ranks

@@ -1,26 +1,30 @@
 """Collectives on a GPU: each kernel, joined through its launch to the calls around that."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy as np
-from msgspec.structs import astuple
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ...intervals import Floats
-from ...summary import POINT_TO_POINT, Collective
+from ...summary import POINT_TO_POINT, Call
 from .describe import combine, describe
 from .events import Events, Rows
-from .job import Job
+from .job import JobInfo
 from .names import Role, kernel_backend
 
 Indices = NDArray[np.intp]
 ToMicroseconds = Callable[[Floats], Floats]
 
 _AROUND_A_LAUNCH = (Role.PARAMETERS, Role.NCCL, Role.CALL)
+
+
+def timed_marks(rows: Rows, micros: ToMicroseconds) -> list[tuple[int, float, float]]:
+    """Each row's mark, start and end."""
+    times = (micros(rows[column]).tolist() for column in ("start", "end"))
+    return list(zip(rows["mark"].tolist(), *times, strict=True))
 
 
 def launches_of(kernels: Rows, launches: Rows) -> Indices:
@@ -55,7 +59,7 @@ def enclosing(outer: Rows, threads: NDArray[np.int32], times: Floats) -> Indices
     return found
 
 
-def kernel_collectives(events: Events, job: Job, micros: ToMicroseconds) -> list[Collective]:
+def kernel_collectives(events: Events, job: JobInfo, micros: ToMicroseconds) -> list[Call]:
     """One collective for each communication kernel, in the order of their starts."""
     kernels, launches = events.rows(Role.COLLECTIVE_KERNEL), events.rows(Role.LAUNCH)
     if not len(kernels):
@@ -72,20 +76,16 @@ def kernel_collectives(events: Events, job: Job, micros: ToMicroseconds) -> list
     sequence = np.where(sequence >= 0, sequence, from_host)
 
     @cache
-    def described(backend: str | None, *indices: int) -> Collective:
+    def described(backend: str | None, *indices: int) -> Call:
         own = [events.marks[index] for index in indices if index >= 0]
         return describe(own, backend or kernel_backend(own[0].name) or "nccl", job)
 
-    @cache
-    def fields(*indices: int) -> tuple[object, ...]:
-        return astuple(described(None, *indices))
-
-    collectives = [Collective(*fields(*indices)) for indices in zip(*marks, strict=True)]  # type: ignore[arg-type]
+    collectives = [replace(described(None, *indices)) for indices in zip(*marks, strict=True)]
     unknown = [i for i in linked.nonzero()[0].tolist() if collectives[i].operation == "unknown"]
     for index, batch in _batches(unknown, hosts, around, threads, launched).items():
         parts = [described("nccl", *indices) for indices in batch]
         if parts := [part for part in parts if part.operation != "unknown"]:
-            collectives[index] = Collective(*astuple(combine(collectives[index], parts)))
+            collectives[index] = replace(combine(collectives[index], parts))
 
     lanes = [str(thread).removeprefix("stream ") for thread in events.threads]
     for collective, start, end, issued, has_launch, lane, number in zip(
@@ -127,7 +127,7 @@ def _batches(
         rows = hosts[role]
         call = enclosing(calls, rows["thread"], rows["start"])
         marks = np.full(len(calls), -1)
-        marks[call[call >= 0][::-1]] = rows["mark"][call >= 0][::-1]  # The first one stays.
+        marks[call[call >= 0][::-1]] = rows["mark"][call >= 0][::-1]  # The first is written last.
         inner.append(marks)
     described = np.column_stack((*inner, calls["mark"]))
 

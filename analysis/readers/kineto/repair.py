@@ -1,12 +1,13 @@
 """Rewrite the invalid JSON that the profiler writes as the JSON that it meant."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator
 
+import msgspec
+
 MAX_DEPTH = 100
+DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 QUOTES = "repaired unescaped quotes"
 BACKSLASHES = "repaired unescaped backslashes"
@@ -26,7 +27,8 @@ _ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _CONTROL = re.compile(r"[\x00-\x1f]")
 
 # A quote ends a string only if what follows it fits the string's place.
-_KEY = rb'"(?:[^"\\\n]|\\.){0,200}"\s*:'
+_NOT_IN_A_STRING = rb'(?!\s*\d+")'  # No real value is a number that runs into a quote.
+_KEY = rb'"(?:[^"\\\n]|\\.){0,200}"\s*:' + _NOT_IN_A_STRING
 _CLOSERS = rb"(?:\s*[\]}]){1,%d}\s*(?:,\s*(?:[-\"{\[\]}\dtfn]|\Z)|\Z)" % MAX_DEPTH
 _AFTER_KEY = re.compile(rb"\s*:")
 _AFTER_MEMBER = re.compile(rb"(?:\s*,)+\s*%b|\s+%b|(?:\s*,)?(?=\s*\})%b" % (_KEY, _KEY, _CLOSERS))
@@ -34,7 +36,7 @@ _AFTER_ITEM = re.compile(
     rb'\s*,\s*(?:["\[{]|(?:%b|true|false|null|N/A)\s*[,\]])|(?:\s*,)?(?=\s*\])%b'
     % (_NUMBER, _CLOSERS)
 )
-_AFTER_EVENT_NAME = re.compile(rb'"(?=,\s*"pid":)|"ph":')
+_AFTER_EVENT_NAME = re.compile(rb'"(?=,\s*"pid":%b)|"ph":' % _NOT_IN_A_STRING)
 _AFTER_VALID_STRING = re.compile(rb"\s*[,\]}]")
 _STARTS_WITH_KEY = re.compile(_KEY)
 
@@ -49,6 +51,14 @@ class BeyondRepairError(Exception):
 
 class TooDeepError(Exception):
     """The value is nested more than MAX_DEPTH levels deep."""
+
+
+def is_json(text: bytes) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except DECODE_ERRORS:
+        return False
+    return True
 
 
 class Repair:
@@ -129,12 +139,12 @@ class Repair:
         return found.start() if found and found[0] == b'"' else None
 
     def _true_end(self, start: int, first: int | None, follower: re.Pattern[bytes]) -> int:
-        """Find the closing quote of a string whose `first` unescaped quote does not look it."""
+        """Find the closing quote of a string whose `first` unescaped quote seems not to end it."""
         for quote in _QUOTE.finditer(self._text, start, self._end):
             if not self._sees(follower, quote.end()):
                 continue
             passed = self._text[start : quote.start()]
-            # Running on over a key would swallow a field: the damage is after the string.
+            # A string that ran on over a key would swallow a field, so the damage lies after it.
             if first is not None and re.search(rb'[,{]\s*"[^"]*"\s*:', passed[first - start :]):
                 if self._sees(_AFTER_VALID_STRING, first + 1):
                     return first
@@ -153,7 +163,7 @@ class Repair:
         plain = _ESCAPE.sub("", text)
         if '"' in plain:
             self.repairs.add(QUOTES)
-        if "\\" in plain:  # Then the writer escaped nothing, and `\n` is part of a path.
+        if "\\" in plain:  # The writer escaped nothing, so even `\n` is literal, as in a path.
             self.repairs.add(BACKSLASHES)
             return text
         text = _ESCAPE.sub(lambda escape: json.loads(f'"{escape[0]}"'), text)

@@ -4,27 +4,29 @@ A block is cut where an event seems to end. If it then decodes, the cut was righ
 events are taken one by one and repaired.
 """
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from typing import Any, TypeVar
 
 import msgspec
 
 from ....common.errors import InputError
 from ..source import BROKEN_GZIP, CUT_OFF, NotATraceError, read_text
-from .repair import MAX_DEPTH, BeyondRepairError, IncompleteError, Repair, TooDeepError
+from .repair import (
+    DECODE_ERRORS,
+    MAX_DEPTH,
+    BeyondRepairError,
+    IncompleteError,
+    Repair,
+    TooDeepError,
+)
 
 MAX_PIECE_BYTES = 16 << 20  # One event, or the keys before or after the events.
-SMALL_TRACE_BYTES = 4 << 20  # Up to here every event is decoded, and so checked.
+SMALL_TRACE_BYTES = 4 << 20  # In a trace up to this size every event is decoded and checked.
 
 LOST_EVENTS = "skipped events that are damaged beyond repair"
 LOST_KEYS = "skipped metadata that is damaged beyond repair"
-
-DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BOUNDARY = re.compile(rb'\}(?=\s*,\s*\{\s*"(?:ph|name|cat|args|bp|dur|id|pid|tid|ts|s)"\s*:)')
@@ -36,13 +38,6 @@ _REPAIR_REACH = 64
 
 T = TypeVar("T")
 Skim = Callable[[bytes, int, int], bytes]
-
-
-def read_events(path: str) -> Iterator[list[dict[str, Any]]]:
-    """Yield all events of a trace, repaired, some thousands at a time and in file order."""
-    with closing(TraceStream(str(path))) as stream:
-        for events, _ in stream.blocks(msgspec.json.Decoder(list[dict[str, Any]]).decode):
-            yield events
 
 
 def starts_with_events(text: bytes) -> bool:
@@ -170,7 +165,7 @@ class TraceStream:
             for member in repair.members():
                 try:
                     self.keys.update(msgspec.json.decode(b"{%b}" % member))
-                except DECODE_ERRORS:  # A number out of range
+                except DECODE_ERRORS:  # The member holds a number that is out of range.
                     self.notes[LOST_KEYS] = 1
             if text[repair.position :].strip():
                 self.notes["ignored text after the end of the trace"] = 1
@@ -224,7 +219,7 @@ class TraceStream:
                 decode(b"[%b]" % mended)
                 events.append(mended)
                 self.notes.update(repair.repairs)
-            except DECODE_ERRORS:  # JSON, but no event
+            except DECODE_ERRORS:  # The mended text is JSON, but not an event.
                 self.notes[LOST_EVENTS] += 1
         self._text = text[min(position, end) :]
         return b"[%b]" % b",".join(events)
