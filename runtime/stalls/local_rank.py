@@ -17,7 +17,7 @@ from .messages import Status
 from .processes import Process, this_process
 from .snapshot import Snapshot
 from .stacks import all_stacks, thread_stack, users_line
-from .timer import Limits, PhaseTimer
+from .timer import Limits, PhaseTimer, Reading
 from .work import DEBUGGER, WorkWatch, is_in_debugger
 
 _LEAST_LEAD_SECONDS = 5.0
