@@ -22,7 +22,7 @@ from torch.profiler import profile, schedule
 
 from stepwatch.callbacks.profiler.dist_profiler import DistProfiler
 from stepwatch.callbacks.profiler.scheduled_profiler import ScheduledProfiler
-from tests.callbacks.profiling import Zeros, begin, names, traces, train
+from tests.callbacks.profiling import Zeros, as_validation, begin, names, traces, train
 from tests.support.waiting import wait_until
 
 HAZARDS = {}
@@ -197,7 +197,7 @@ def _in_backward(work):
 
 
 def _in_a_gap(profiler, work):
-    profiler.call_left_out(work)
+    as_validation(profiler, work)
 
 
 @hazard

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from stepwatch._cli import main as command
 from stepwatch.callbacks.profiler.dist_profiler import DistProfiler
 from stepwatch.callbacks.profiler.scheduled_profiler import ScheduledProfiler
-from tests.callbacks.profiling import Zeros, begin, only_outside_training, train
+from tests.callbacks.profiling import Zeros, as_validation, begin, only_outside_training, train
 from tests.support.waiting import wait_until
 
 WINDOWS = int(os.environ.get("PROFILE_WINDOWS", "4"))
@@ -147,7 +147,7 @@ def checkpoint_on_rank_0(rank):
     def each(step):
         dist.all_reduce(torch.ones(4))
         if step == 2 and rank == 0:
-            profiler.call_left_out(only_outside_training, 1.0)
+            as_validation(profiler, only_outside_training, 1.0)
 
     train(profiler, 4, each=each)
 

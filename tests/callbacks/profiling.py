@@ -30,6 +30,12 @@ def train(profiler, steps, first=0, each=None, **place):
     profiler.end_run()
 
 
+def as_validation(profiler, work, *arguments):
+    profiler.begin_validation()
+    work(*arguments)
+    profiler.end_validation()
+
+
 class Zeros:
     """Tensors that take up the memory that a profiler has just freed, and must stay zeros."""
 

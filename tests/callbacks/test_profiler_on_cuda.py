@@ -11,7 +11,7 @@ from stepwatch.callbacks.profiler.scheduled_profiler import ScheduledProfiler
 from stepwatch.runtime.profiling import aftermath, windows
 from stepwatch.runtime.pytorch import device, profiler_state
 from stepwatch.runtime.pytorch.flight_recorder import NCCL, Pending
-from tests.callbacks.profiling import begin, names, recorded_steps, traces, train
+from tests.callbacks.profiling import as_validation, begin, names, recorded_steps, traces, train
 from tests.support.clock import FakeClock
 
 pytestmark = pytest.mark.usefixtures("no_faults")
@@ -70,7 +70,7 @@ def test_a_validation_in_the_warm_up_is_not_collected(gpu):
 
     def each(step):
         if step == 1:
-            profiler.call_left_out(lambda: claimed.append(profiler_state.is_claimed()))
+            as_validation(profiler, lambda: claimed.append(profiler_state.is_claimed()))
             claimed.append(profiler_state.is_claimed())
 
     train(profiler, 5, each=each)
@@ -88,7 +88,7 @@ def test_a_run_that_stays_slower_after_the_default_window_is_told(gpu, log, monk
 @pytest.mark.gpu
 def test_a_real_trace_has_the_kernels_of_training_only():
     profiler, square = DistProfiler(**EARLY), torch.randn(512, 512, device="cuda")
-    train(profiler, 5, each=lambda step: (square.exp(), profiler.call_left_out(square.tril)))
+    train(profiler, 5, each=lambda step: (square.exp(), as_validation(profiler, square.tril)))
 
     (trace,) = traces(".")
     kernels = [each["name"] for each in trace["traceEvents"] if each.get("cat") == "kernel"]
