@@ -30,9 +30,9 @@ def train(profiler, steps, first=0, each=None, **place):
     profiler.end_run()
 
 
-def as_validation(profiler, work):
+def as_validation(profiler, work, *arguments):
     profiler.begin_validation()
-    work()
+    work(*arguments)
     profiler.end_validation()
 
 
