@@ -16,6 +16,7 @@ from ...common.log import info
 from ...common.processes import pid_namespace
 from ...formats.events import EndEvent, StartEvent
 from ...formats.progress import Alert, Progress, State
+from ...formats.stored import Ranks
 from ...runtime.progress.sink_worker import Sink, SinkWorker, finish
 from ...runtime.progress.text import logger_figures, progress_line, summary_lines
 from ...runtime.progress.tracker import Readings, Tracker
@@ -211,7 +212,7 @@ class MonitoredRun(Member):
             ranks = self._pace.overview()
             self._ranks_filed_at = now - pause / 2 * (len(ranks) < run.world_size)
             self._output.keep_current(
-                "ranks.json", {"run_id": run.id, "time": time.time(), "ranks": ranks}
+                "ranks.json", Ranks(run_id=run.id, time=time.time(), ranks=ranks)
             )
 
     @property

@@ -14,7 +14,7 @@ from ...common.log import info, warn
 from ...runtime.profiling.exit_guard import ExitGuard
 from ...runtime.profiling.listener import Listener
 from ...runtime.profiling.requests import Answer, Inbox
-from ...runtime.profiling.schedule import Window
+from ...runtime.profiling.schedule import PlannedWindow
 from ...runtime.profiling.settings import Settings
 from ...runtime.profiling.window_queue import WindowQueue
 from ...runtime.profiling.windows import Windows
@@ -139,7 +139,7 @@ class ProfilerRun(Member):
             for request in inbox.new_requests():
                 self._listener.on_trigger(partial(self._answer, inbox, request))
 
-    def _answer(self, inbox: Inbox, request: str, window: Window) -> None:
+    def _answer(self, inbox: Inbox, request: str, window: PlannedWindow) -> None:
         folder = self._output.folder.url(f"traces/{window.name(self._run.id)}")
         answer = Answer(list(range(window.start, window.stop)), folder)
         self._output.later(partial(inbox.answer, request, answer))

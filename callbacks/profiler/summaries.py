@@ -18,7 +18,7 @@ from ...common.log import info, warn, warn_once
 from ...common.worker import Worker
 from ...formats.run_folder import RunFolder
 from ...reports.export.analysis_files import FILE_NAMES
-from ...runtime.profiling.schedule import Window
+from ...runtime.profiling.schedule import PlannedWindow
 from ...runtime.profiling.settings import Settings
 from ...runtime.ranks.link import Topic
 from ...runtime.run.run import Run
@@ -39,7 +39,7 @@ class _Delivery(msgspec.Struct):
 
 
 class _Open(NamedTuple):
-    window: Window
+    window: PlannedWindow
     own: _Delivery
     since: float
 
@@ -58,7 +58,10 @@ class SummaryTransport:
         return not (self._on_stored and link.is_linked and link.store_silence < _STORE_SECONDS)
 
     def deliver(
-        self, window: Window, outcome: bytes | str | None, on_stored: Callable[[], None] | None
+        self,
+        window: PlannedWindow,
+        outcome: bytes | str | None,
+        on_stored: Callable[[], None] | None,
     ) -> None:
         """`outcome` is a summary, the reason for none, or None if this rank was not to record."""
         summary, problem = (outcome, None) if isinstance(outcome, bytes) else (None, outcome)
@@ -73,7 +76,7 @@ class SummaryTransport:
             if self._run.rank in stored[start]:
                 worker.submit(on_stored)
 
-    def _pass_on(self, window: Window, delivery: _Delivery) -> None:
+    def _pass_on(self, window: PlannedWindow, delivery: _Delivery) -> None:
         if (delivery.summary or delivery.problem) and self._run.link.has_store:
             self._run.link.send(self._topic, zlib.compress(msgspec.msgpack.encode(delivery), 1))
 
@@ -111,11 +114,11 @@ class SummaryCollector(SummaryTransport):
             self._open.popleft()
         super().tick(worker)
 
-    def _pass_on(self, window: Window, delivery: _Delivery) -> None:
+    def _pass_on(self, window: PlannedWindow, delivery: _Delivery) -> None:
         self._open.append(_Open(window, delivery, time.monotonic()))
         self._run.wake()
 
-    def _is_ready(self, window: Window, own: _Delivery, since: float) -> bool:
+    def _is_ready(self, window: PlannedWindow, own: _Delivery, since: float) -> bool:
         link, now = self._run.link, time.monotonic()
         come = {each.rank for each in (own, *self._arrived[window.start])}
         missing = {*self._recorders, *window.also_ranks} - come
@@ -132,7 +135,7 @@ class SummaryCollector(SummaryTransport):
             )
         return True
 
-    def _conclude(self, window: Window, deliveries: list[_Delivery]) -> None:
+    def _conclude(self, window: PlannedWindow, deliveries: list[_Delivery]) -> None:
         summaries = {each.rank: each.summary for each in deliveries if each.summary}
         for problem in {each.problem for each in deliveries[1:] if each.problem and summaries}:
             ranks = rank_list(each.rank for each in deliveries if each.problem == problem)

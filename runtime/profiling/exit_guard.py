@@ -17,7 +17,7 @@ from ...common.guard import shielded
 _for_main_thread: list[Callable[[], None]] = []
 
 
-class _Token:
+class _ThreadToken:
     """Lives in a thread's local storage, which that thread itself clears as it ends."""
 
 
@@ -30,7 +30,7 @@ class ExitGuard:
         self._on_main_thread = threading.current_thread() is threading.main_thread()
         self._asked = False
         self._local = threading.local()
-        self._local.token = _Token()
+        self._local.token = _ThreadToken()
         self._at_thread_end = weakref.finalize(self._local.token, self._stop_here)
         self._at_thread_end.atexit = False
         self.thread_has_ended = False

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ...common.log import info
 from ..ranks.link import RankLink, Topic
-from .schedule import Window
+from .schedule import PlannedWindow
 from .window_queue import WindowQueue
 
 _LEAD_ROUNDS = 4
@@ -26,7 +26,7 @@ _MOST_ANNOUNCED = 32
 class _Wish(NamedTuple):
     reason: str
     also_ranks: tuple[int, ...] = ()
-    on_booked: Callable[[Window], object] | None = None
+    on_booked: Callable[[PlannedWindow], object] | None = None
 
 
 class Listener:
@@ -44,17 +44,17 @@ class Listener:
         self._link, self._queue, self._recorders = link, queue, recorders
         self._cooldown_seconds, self._clock = cooldown_seconds, clock
         # A rank posts the beginning of each announced window, and whether it has booked it.
-        self._topic = Topic(name, dict[int, bool], list[Window])
-        self._heard: dict[Window, bool] = {}
+        self._topic = Topic(name, dict[int, bool], list[PlannedWindow])
+        self._heard: dict[PlannedWindow, bool] = {}
         self._wishes: deque[_Wish] = deque()
-        self._agreed: list[Window] = []
-        self._proposed: Window | None = None
+        self._agreed: list[PlannedWindow] = []
+        self._proposed: PlannedWindow | None = None
         self._withdraw_at = self._refusals = 0
         self._cool_from = -math.inf
         self._recent = deque([(clock(), queue.step)], maxlen=16)
         link.post(self._topic, {}, urgent=link.is_sparing)
 
-    def on_trigger(self, on_booked: Callable[[Window], object]) -> None:
+    def on_trigger(self, on_booked: Callable[[PlannedWindow], object]) -> None:
         self._wishes.append(_Wish("trigger", on_booked=on_booked))
 
     def on_slowdown(self, kind: str, ranks: tuple[int, ...] = ()) -> None:
@@ -98,7 +98,7 @@ class Listener:
             self._announce()
         return False
 
-    def _propose(self, wish: _Wish) -> Window:
+    def _propose(self, wish: _Wish) -> PlannedWindow:
         """Far enough ahead for every rank to hear and answer; further after a refusal."""
         (then, old_step), (now, step) = self._recent[0], self._recent[-1]
         lead = 1
@@ -119,5 +119,5 @@ class Listener:
         self._link.announce(self._topic, [each for each in windows if each.reason != "schedule"])
         self._follow()
 
-    def _records(self, rank: int, window: Window) -> bool:
+    def _records(self, rank: int, window: PlannedWindow) -> bool:
         return rank in self._recorders or rank in window.also_ranks

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Window:
+class PlannedWindow:
     """Warms up from step `begin`, and records from `start` up to but not including `stop`."""
 
     begin: int
@@ -39,10 +39,10 @@ class Schedule:
     enabled: bool = True
     origin: int = 0
 
-    def window_from(self, begin: int, reason: str = "schedule") -> Window:
-        return Window(begin, begin + self.warmup, begin + self.warmup + self.active, reason)
+    def window_from(self, begin: int, reason: str = "schedule") -> PlannedWindow:
+        return PlannedWindow(begin, begin + self.warmup, begin + self.warmup + self.active, reason)
 
-    def ending_after(self, step: int) -> Window | None:
+    def ending_after(self, step: int) -> PlannedWindow | None:
         """The first scheduled window that is not over at `step`."""
         cycle = self.wait + self.warmup + self.active
         first_cycle = self.origin + self.skip_first - (self.wait if self.skip_first_wait else 0)
@@ -51,7 +51,7 @@ class Schedule:
             return None
         return self.window_from(first_cycle + index * cycle + self.wait)
 
-    def fit(self, earliest: int, reason: str) -> Window:
+    def fit(self, earliest: int, reason: str) -> PlannedWindow:
         """A window from `earliest` on: an extra one, or the scheduled one that is in its way."""
         extra = self.window_from(earliest, reason)
         scheduled = self.ending_after(earliest)

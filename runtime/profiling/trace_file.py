@@ -52,7 +52,7 @@ _LAUNCH_ID = re.compile(rb'"correlation": (\d+)|"id": (\d+),(?=[^{]*"cat": "ac2g
 def finish_trace(
     source: str,
     target: str,
-    metadata: TraceMetadata | dict[str, Any],
+    metadata: TraceMetadata,
     calls: GlooCalls,
     unfinished_step: int | None,
     operator_shapes: bool,
@@ -71,10 +71,10 @@ def finish_trace(
     if b'"traceName"' not in last_block or not last_block.rstrip().endswith(b"}"):
         raise OSError(f"{source} is cut off; is that disk full?")
 
-    ours = msgspec.to_builtins(metadata) | {"collectives": label_events(events, calls)}
-    head = {"stepwatch": ours}
+    head: dict[str, Any] = {}
     if not names_rank:  # HolisticTraceAnalysis finds the rank in the first line that names one.
-        head = {"distributedInfo": {key: ours[key] for key in ("rank", "world_size")}, **head}
+        head["distributedInfo"] = {"rank": metadata.rank, "world_size": metadata.world_size}
+    head["stepwatch"] = msgspec.structs.replace(metadata, collectives=label_events(events, calls))
     opening = json.dumps(msgspec.to_builtins(head)).encode()[:-1] + b",\n"
     with igzip.open(target, "wb", compresslevel=2) as file:  # type: ignore[no-untyped-call]
         for index, block in enumerate(_without(sorted(gaps), source) if gaps else _blocks(source)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 
-from .schedule import Schedule, Window
+from .schedule import PlannedWindow, Schedule
 
 
 class WindowQueue:
@@ -19,15 +19,15 @@ class WindowQueue:
         self.step = schedule.origin
         self.due = -math.inf
         self._scheduled = schedule.ending_after(self.step)
-        self._booked: set[Window] = set()
+        self._booked: set[PlannedWindow] = set()
         self._lock = threading.RLock()
 
-    def upcoming(self) -> Window | None:
+    def upcoming(self) -> PlannedWindow | None:
         with self._lock:
             windows = filter(None, [*self._booked, self._scheduled])
             return min(windows, key=lambda window: window.begin, default=None)
 
-    def take(self, step: int) -> Window | None:
+    def take(self, step: int) -> PlannedWindow | None:
         """The window that begins at `step`, if any. Every step is due until `rest`."""
         with self._lock:
             self.due = -math.inf
@@ -45,7 +45,7 @@ class WindowQueue:
             window = self.upcoming()
             self.due = math.inf if window is None else window.begin
 
-    def book(self, window: Window) -> bool:
+    def book(self, window: PlannedWindow) -> bool:
         """Add a window. False if this rank is already past its beginning."""
         with self._lock:
             # In this order, either the training thread sees `due` or we see its step.
@@ -54,6 +54,6 @@ class WindowQueue:
                 self._booked.add(window)
             return window in self._booked
 
-    def cancel(self, window: Window) -> None:
+    def cancel(self, window: PlannedWindow) -> None:
         with self._lock:
             self._booked.discard(window)

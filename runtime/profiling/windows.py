@@ -17,7 +17,7 @@ from ..run.run import Run
 from ..steps.phases import PROFILER
 from ..steps.timeline import Section
 from .aftermath import Aftermath
-from .schedule import Window, step_range
+from .schedule import PlannedWindow, step_range
 from .settings import Settings
 from .window_queue import WindowQueue
 from .writer import Export, TraceWriter
@@ -50,8 +50,8 @@ class Windows:
         self._is_a_recorder = run.rank in settings.recorders(run.world_size)
         self._thread = threading.get_ident()
         self._step: int | None = None
-        self._next: Window | None = None  # Begun, while the one before it still lingers.
-        self._window: Window | None = None
+        self._next: PlannedWindow | None = None  # Begun, while the one before it still lingers.
+        self._window: PlannedWindow | None = None
         self._capture: Capture | None = None
         self._closed_at = 0
         self._partial = False
@@ -168,12 +168,12 @@ class Windows:
             with self._run.section(Section(PROFILER)):
                 capture.start(step)
 
-    def _keep_part(self, capture: Capture, window: Window) -> None:
+    def _keep_part(self, capture: Capture, window: PlannedWindow) -> None:
         if not capture.steps:
-            self._forget()
             if window.reason != "schedule" or not self._any_recorded:
                 self._explain(window)
             self._writer.add_nothing(window, "its run ended first")
+            self._forget()
             return
         cut_short = capture.state == "recording"
         with self._pause():
@@ -187,7 +187,9 @@ class Windows:
             kept = _kept(capture)
             info(f"the run ended inside the profile of {window}: keeping {kept}, as partial")
 
-    def _export(self, capture: Capture, window: Window, seconds: float = _DEVICE_SECONDS) -> None:
+    def _export(
+        self, capture: Capture, window: PlannedWindow, seconds: float = _DEVICE_SECONDS
+    ) -> None:
         with self._pause():
             capture.stop(seconds)
             path = f"{self._run.helper.scratch_path()}.json"
@@ -199,19 +201,21 @@ class Windows:
         with self._pause():
             groups, calls, steps = describe_groups(), capture.gloo.calls(), capture.steps
             unfinished = None if capture.step in steps else capture.step
-            self._forget()
+            capture.release()
         export = Export(
             path, window, steps, unfinished, self._partial, groups, calls, self._pause_seconds
         )
         self._any_recorded = True
         self._writer.add(export)
+        # Only now, since another thread may end the run as soon as no window is open.
+        self._capture = self._window = None
 
-    def _explain(self, window: Window) -> None:
+    def _explain(self, window: PlannedWindow) -> None:
         if self._run.rank == 0:
             hint = "; lower skip_first, wait or warmup" if window.reason == "schedule" else ""
             warn(f"no trace of {window}: the run ended at step {self._queue.step}{hint}")
 
-    def _skip(self, window: Window, reason: str) -> None:
+    def _skip(self, window: PlannedWindow, reason: str) -> None:
         warn_once(f"no trace of {window} on rank {self._run.rank}: {reason}", key=reason)
         self._writer.add_nothing(window, reason)
 

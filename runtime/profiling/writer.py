@@ -12,17 +12,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from ...common.guard import shielded
 from ...common.log import info
 from ...common.worker import Worker
 from ...formats.events import WindowEvent
-from ...formats.version import FORMAT, VERSION
+from ...formats.trace import GroupMetadata, TraceMetadata
+from ...formats.version import VERSION
 from ..run.output import Output
 from ..run.run import Run
 from .pairing import GlooCalls
-from .schedule import Window, step_range
+from .schedule import PlannedWindow, step_range
 from .settings import Settings
 from .trace_file import finish_trace, summary_bytes
 
@@ -35,11 +35,11 @@ class Export:
     """A window as the training thread hands it over."""
 
     path: str
-    window: Window
+    window: PlannedWindow
     steps: list[int]
     unfinished_step: int | None
     partial: bool
-    groups: list[dict[str, Any]]
+    groups: list[GroupMetadata]
     calls: GlooCalls
     pause_seconds: float
     time: float = field(default_factory=time.time)
@@ -55,7 +55,8 @@ class TraceWriter:
         output: Output,
         settings: Settings,
         on_trace_ready: Callable[[str], object] | None,
-        deliver: Callable[[Window, bytes | str | None, Callable[[], None] | None], None] | None,
+        deliver: Callable[[PlannedWindow, bytes | str | None, Callable[[], None] | None], None]
+        | None,
     ) -> None:
         import torch
 
@@ -76,7 +77,7 @@ class TraceWriter:
         self._waiting_bytes.append(os.path.getsize(export.path))
         self.worker.submit(partial(self._write, export))
 
-    def add_nothing(self, window: Window, reason: str | None) -> None:
+    def add_nothing(self, window: PlannedWindow, reason: str | None) -> None:
         """Tell rank 0 not to wait for this rank. `reason` is None where it was not to record."""
         if self._deliver:
             self.worker.submit(partial(self._deliver, window, reason, None))
@@ -136,29 +137,28 @@ class TraceWriter:
         stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(export.time))
         return f"{worker}.rank{self._run.rank}.{stamp}.pt.trace.json.gz"
 
-    def _metadata(self, export: Export) -> dict[str, Any]:
+    def _metadata(self, export: Export) -> TraceMetadata:
         run, window = self._run, export.window
-        return {
-            "format": FORMAT,
-            "rank": run.rank,
-            "world_size": run.world_size,
-            "run_id": run.id,
-            "window": window.name(run.id),
-            "steps": export.steps,
-            "planned_steps": window.stop - window.start,
-            "partial": export.partial,
-            "reason": window.reason,
-            "host": run.host,
-            "pid": os.getpid(),
-            "worker_name": self._worker_name.encode(errors="replace").decode(),
-            "time": export.time,
-            "pause_seconds": export.pause_seconds,
-            "versions": {
+        return TraceMetadata(
+            rank=run.rank,
+            world_size=run.world_size,
+            run_id=run.id,
+            window=window.name(run.id),
+            steps=export.steps,
+            planned_steps=window.stop - window.start,
+            partial=export.partial,
+            reason=window.reason,
+            host=run.host,
+            pid=os.getpid(),
+            worker_name=self._worker_name.encode(errors="replace").decode(),
+            time=export.time,
+            pause_seconds=export.pause_seconds,
+            versions={
                 "stepwatch": VERSION,
                 "torch": self._torch_version,
                 "python": platform.python_version(),
             },
-            "settings": self._settings.describe(),
-            "metadata": self._settings.metadata,
-            "groups": export.groups,
-        }
+            settings=self._settings.describe(),
+            metadata=self._settings.metadata,
+            groups=export.groups,
+        )

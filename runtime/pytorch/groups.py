@@ -9,24 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from ...common.log import warn_once
+from ...formats.trace import GroupMetadata
 from ..profiling.pairing import GlooCalls, Issued
 from .flight_recorder import GLOO, Entry, recorded_entries
 
 _CLOCK_SLACK_NS = 10**9
 
 
-def describe_groups() -> list[dict[str, Any]]:
+def describe_groups() -> list[GroupMetadata]:
     """Every group that this rank is in, for a trace's metadata."""
     import torch.distributed as dist
 
     return [
-        {
-            "name": group.group_name,
-            "description": getattr(group, "group_desc", None),
-            "backend": str(dist.get_backend(group)),
-            "rank": group.rank(),
-            "ranks": dist.get_process_group_ranks(group),
-        }
+        GroupMetadata(
+            name=group.group_name,
+            description=getattr(group, "group_desc", None),
+            backend=str(dist.get_backend(group)),
+            rank=group.rank(),
+            ranks=dist.get_process_group_ranks(group),
+        )
         for group in _groups()
     ]
 

@@ -94,7 +94,7 @@ class Judge:
             self._opened_at, self._answered_at = now, math.inf
         else:
             ruling.unresponsive = processes if ruling.is_stalled else ()
-            ruling.aborts = self._limits.aborts and self._is_time_to_abort(ruling, ranks)
+            ruling.aborts = self._limits.aborts and self._is_time_to_abort(ruling, ranks, gone)
 
     def _needs_inquiry(self, ranks: dict[int, Status], silent: set[int], all_blocked: bool) -> bool:
         """For a stall without a verdict, and once for a standstill that may be a deadlock."""
@@ -137,7 +137,7 @@ class Judge:
                 self._named = culprits
                 self._announce(verdict, snapshots, str(ruling.inquiry))
 
-    def _is_time_to_abort(self, ruling: Ruling, ranks: dict[int, Status]) -> bool:
+    def _is_time_to_abort(self, ruling: Ruling, ranks: dict[int, Status], gone: set[int]) -> bool:
         judged = (status for status in ranks.values() if status.state is StallState.JUDGED)
         if not any(status.stalled_for >= self._limits.abort_seconds for status in judged):
             return False
@@ -145,8 +145,8 @@ class Judge:
             if status.work and self._spared_in != ruling.inquiry:
                 self._spared_in = ruling.inquiry
                 warn(f"no abort while rank {rank} shows work: {status.work}")
-            is_within_limits = status.is_lingering and not status.is_waiting and status.patience > 0
-            if status.work or is_within_limits:
+            is_in_a_pause = rank in gone or (status.is_lingering and not status.is_waiting)
+            if status.work or (is_in_a_pause and status.patience > 0):
                 return False
         looked_for = self._clock() - self._judged_at - 2 * self._link.round_seconds
         return not ruling.unresponsive or looked_for > _NEIGHBOURS_SECONDS

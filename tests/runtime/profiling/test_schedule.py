@@ -3,7 +3,7 @@ import warnings
 
 from torch.profiler import ProfilerAction, schedule
 
-from stepwatch.runtime.profiling.schedule import Schedule, Window
+from stepwatch.runtime.profiling.schedule import PlannedWindow, Schedule
 from stepwatch.runtime.profiling.window_queue import WindowQueue
 from tests.support.needs import need_pinned_torch
 
@@ -33,9 +33,11 @@ def test_every_schedule_gives_the_steps_that_torch_gives():
 def test_an_extra_window_never_overlaps_a_scheduled_one():
     plan = Schedule(skip_first=10, wait=0, warmup=2, active=3, repeat=1)
 
-    assert plan.fit(5, "trigger") == Window(5, 7, 10, "trigger")
-    assert plan.fit(6, "trigger") == plan.fit(12, "trigger") == Window(10, 12, 15, "schedule")
-    assert plan.fit(13, "trigger") == Window(15, 17, 20, "trigger")
+    assert plan.fit(5, "trigger") == PlannedWindow(5, 7, 10, "trigger")
+    assert (
+        plan.fit(6, "trigger") == plan.fit(12, "trigger") == PlannedWindow(10, 12, 15, "schedule")
+    )
+    assert plan.fit(13, "trigger") == PlannedWindow(15, 17, 20, "trigger")
 
 
 def test_nothing_is_due_between_windows():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from stepwatch.analysis.readers.kineto.names import LEFT_OUT
+from stepwatch.formats.trace import TraceMetadata
 from stepwatch.runtime.profiling import trace_file
 from stepwatch.runtime.profiling.pairing import GlooCalls, Issued
 from tests.callbacks.profiling import events, load, names
@@ -34,7 +35,9 @@ OLDER = b"""
 
 def finish(source, issued=(), shapes=False):
     calls = GlooCalls(list(issued), {}, None)
-    trace_file.finish_trace(source, "out.gz", {"rank": 0, "world_size": 1}, calls, None, shapes)
+    trace_file.finish_trace(
+        source, "out.gz", TraceMetadata(rank=0, world_size=1), calls, None, shapes
+    )
     return load("out.gz")
 
 

@@ -131,6 +131,18 @@ def test_an_abort_waits_for_its_time_and_for_the_culprits_work_to_end(ended, log
     assert ended == {0: (), 1: (), 2: ()}
 
 
+def test_an_abort_waits_for_a_pause_that_holds_the_gil(ended):
+    job = healthy(abort_seconds=0, aborts=True)
+    job.ranks[2].stalls._machine.promise(100)
+    job.ranks[2].link.exchange()
+    job.hang(1)
+    job.ranks[2].is_frozen = True
+    job.run(95)
+    assert job.verdicts() and ended == {}
+    job.run(15)
+    assert ended.keys() == {0, 1}
+
+
 def test_an_abort_has_a_frozen_ranks_neighbours_end_it(ended):
     job = healthy(abort_seconds=0, aborts=True)
     job.hang(1, frozen=True)
