@@ -14,19 +14,13 @@ class Ticker:
         name: str,
         seconds: float,
         tick: Callable[[], object],
-        finish: Callable[[], object] | None = None,
+        finish: Callable[[], object] = lambda: None,
     ) -> None:
         self.seconds = seconds
-        self._name = name
-        self._tick = tick
-        self._finish = finish
+        self._tick, self._finish = map(shielded(f"the {name} thread"), (tick, finish))
         self._woken = threading.Event()
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name=f"stepwatch-{name}", daemon=True)
-
-    @property
-    def stopped(self) -> bool:
-        return self._stopped
 
     def start(self) -> None:
         self._thread.start()
@@ -48,10 +42,5 @@ class Ticker:
             self._woken.wait(self.seconds)
             self._woken.clear()
             if not self._stopped:
-                self._call(self._tick)
-        if self._finish:
-            self._call(self._finish)
-
-    def _call(self, work: Callable[[], object]) -> None:
-        with shielded(f"the {self._name} thread"):
-            work()
+                self._tick()
+        self._finish()

@@ -17,7 +17,6 @@ from ...runtime.progress.plan import LoopPosition, Plan
 from ...runtime.progress.platform_sinks import sinks_from_environment
 from ...runtime.progress.sink_worker import PercentSink, Sink
 from ...runtime.progress.tracker import Readings, Tracker
-from ...runtime.pytorch.model_hooks import watch_model
 from ...runtime.run.loop import Loop
 from ...runtime.run.run import close_abandoned_runs, run_of
 from ...runtime.stalls.timer import Limits
@@ -214,6 +213,8 @@ class BaseMonitor(LoopEvents):
         if loop.stage != "fit":
             self.evaluating = _EVALUATION_PHASES.get(loop.stage, phases.VALIDATION)
         elif setup.model is not None:
+            from ...runtime.pytorch.model_hooks import watch_model  # It imports torch.
+
             unhook = watch_model(
                 recorder,
                 setup.model,

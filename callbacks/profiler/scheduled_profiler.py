@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ...common import arguments
 from ...common.guard import guarded, report_fault
@@ -18,7 +18,9 @@ from ...runtime.run.loop import Loop
 from ...runtime.run.run import run_of
 from ...runtime.steps import phases
 from ..loop_events import LoopEvents, RunSetup
-from .profiler_run import ProfilerRun
+
+if TYPE_CHECKING:
+    from .profiler_run import ProfilerRun
 
 
 class ScheduledProfiler(LoopEvents):
@@ -149,6 +151,8 @@ class ScheduledProfiler(LoopEvents):
         loop, self._loop, self._done = self._loop, None, start.step
         if loop is None:
             return
+        from .profiler_run import ProfilerRun  # It imports torch.
+
         self._profiling = ProfilerRun(
             run_of(loop), self._settings, start.step, self.on_trace_ready, self._analyses
         )

@@ -13,6 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+import torch
+
 from ...common.guard import shielded
 from ...common.log import info
 from ...common.worker import Worker
@@ -58,8 +60,6 @@ class TraceWriter:
         deliver: Callable[[PlannedWindow, bytes | str | None, Callable[[], None] | None], None]
         | None,
     ) -> None:
-        import torch
-
         self.worker = Worker("traces")
         self._run, self._output, self._settings = run, output, settings
         self._on_trace_ready, self._deliver = on_trace_ready, deliver

@@ -15,7 +15,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
+import torch
+
 from ...analysis.readers.kineto.names import AFTER_LAST_STEP, LEFT_OUT
+from ...common.forks import at_fork
 from ...common.guard import shielded
 from . import device, profiler_state
 from .event_limit import EventLimit
@@ -33,8 +36,6 @@ class Capture:
     """Raises NoTraceError where the profiler is not ours to use."""
 
     def __init__(self, torch_options: dict[str, bool], max_events: int) -> None:
-        import torch
-
         if not profiler_state.can_tell():
             raise NoTraceError(f"torch {torch.__version__} cannot tell if its profiler is free")
         if too_many_are_open():
@@ -59,8 +60,6 @@ class Capture:
         self._in_use = self._has_session = self._gave_way = self._muted = self._detached = False
 
     def warm_up(self) -> None:
-        import torch
-
         with self._using_torch():
             profiler_state.before_each_start(self._undo, self.give_way)
             if (
@@ -241,8 +240,6 @@ class Capture:
 
 
 def _open_marker(name: str) -> Any:
-    import torch
-
     return torch.profiler.record_function(name).__enter__()
 
 
@@ -274,5 +271,4 @@ def _stop_recording_in_child() -> None:
             sys.setprofile(None)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_stop_recording_in_child)
+at_fork(after_in_child=_stop_recording_in_child)

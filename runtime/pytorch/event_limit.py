@@ -6,6 +6,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+
 from ...common.ticker import Ticker
 from ..profiling.exit_guard import on_main_thread
 from . import profiler_state
@@ -55,13 +58,9 @@ class EventLimit:
         if self._thread is threading.main_thread():
             on_main_thread(self._answer)
         else:
-            from torch.nn.modules.module import register_module_forward_pre_hook
-
             self._hook = register_module_forward_pre_hook(self._before_forward)
 
     def _before_forward(self, *_: object) -> None:
-        import torch
-
         if torch.compiler.is_compiling():
             return
         if threading.current_thread() is self._thread and self._hook is not None:

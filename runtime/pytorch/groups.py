@@ -8,6 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
 from ...common.log import warn_once
 from ...formats.trace import GroupMetadata
 from ..profiling.pairing import GlooCalls, Issued
@@ -18,8 +21,6 @@ _CLOCK_SLACK_NS = 10**9
 
 def describe_groups() -> list[GroupMetadata]:
     """Every group that this rank is in, for a trace's metadata."""
-    import torch.distributed as dist
-
     return [
         GroupMetadata(
             name=group.group_name,
@@ -92,8 +93,6 @@ class GlooWatch:
 
 def _groups() -> list[Any]:
     """In the order of their creation."""
-    import torch.distributed as dist
-
     if not (dist.is_available() and dist.is_initialized()):
         return []
     known = getattr(getattr(dist.distributed_c10d, "_world", None), "pg_map", None)
@@ -104,8 +103,6 @@ def _groups() -> list[Any]:
 
 
 def _gloo_backends() -> dict[str, Any]:
-    import torch
-
     backends = {}
     for group in _groups():
         with suppress(RuntimeError, AttributeError):  # The group has no backend for the CPU.

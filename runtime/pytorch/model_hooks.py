@@ -5,6 +5,12 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
 from ...common.guard import shielded
 from ...common.log import warn_once
 from ..steps.phases import BACKWARD, FORWARD, OPTIMIZER, OTHER, STEP_PHASES
@@ -23,8 +29,6 @@ def watch_model(
     `mark_phases` also marks forward, backward and the steps of torch's optimizers, for
     frameworks without such hooks. `after_backward` is the phase that then follows backward.
     """
-    import torch
-
     undo = ExitStack()
     with shielded("hooking the model"):
         model = _without_wrappers(model)
@@ -37,8 +41,6 @@ def watch_model(
 
 def _without_wrappers(model: Any) -> Any:
     """Look through Fabric's and torch.compile's wrappers for DDP's; else keep the outermost."""
-    import torch
-
     inner = model
     while not isinstance(inner, torch.nn.parallel.DistributedDataParallel):
         children = getattr(inner, "_modules", {})
@@ -50,8 +52,6 @@ def _without_wrappers(model: Any) -> Any:
 
 def _after_backward_compute(callback: Callable[[], None]) -> None:
     """From inside a backward pass: run `callback` when it ends, after those queued before."""
-    import torch
-
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -75,8 +75,6 @@ def _watch_ddp(recorder: Recorder, ddp: Any, undo: ExitStack) -> None:
 
 
 def _read_reducer(recorder: Recorder, ddp: Any, undo: ExitStack) -> None:
-    import torch
-
     if not hasattr(ddp, "_get_ddp_logging_data"):
         warn_once("this torch does not give DDP's timers, so communication time is not reported")
         return
@@ -97,12 +95,6 @@ def _read_reducer(recorder: Recorder, ddp: Any, undo: ExitStack) -> None:
 
 
 def _mark_phases(recorder: Recorder, model: Any, after_backward: str, undo: ExitStack) -> None:
-    import torch
-    from torch.optim.optimizer import (
-        register_optimizer_step_post_hook,
-        register_optimizer_step_pre_hook,
-    )
-
     training_thread = threading.get_ident()
 
     def mark(phase: str) -> None:

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from torch.compiler import is_compiling
+
 from ...common.guard import report_fault
 
 _CALL = "_compiled_call_impl"
@@ -20,13 +22,10 @@ class Hook:
     """Never raises, and is nothing to torch.compile."""
 
     def __init__(self, action: Callable[..., object]) -> None:
-        import torch
-
         self._action = action
-        self._is_compiling = torch.compiler.is_compiling
 
     def __call__(self, *arguments: Any) -> None:
-        if self._is_compiling():
+        if is_compiling():
             return
         try:
             self._action(*arguments)
@@ -47,19 +46,16 @@ def around_forward(
 
 class _StandIn:
     def __init__(self, module: Any, *hooks: Callable[..., None]) -> None:
-        import torch
-
         self.replaced = vars(module).get(_CALL)
         self.hooks = hooks
         self._call = self.replaced or module._call_impl
         self._thread = threading.get_ident()
-        self._is_compiling = torch.compiler.is_compiling
         if dynamo := sys.modules.get("torch._dynamo"):  # So it compiles just what it would anyway.
             dynamo.eval_frame.skip_code(_StandIn.__call__.__code__)
             self.hooks = tuple(map(dynamo.disable, hooks))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_compiling():
+        if is_compiling():
             return self._call(*args, **kwargs)
         if threading.get_ident() != self._thread:
             return self._call_of_another_thread()(*args, **kwargs)

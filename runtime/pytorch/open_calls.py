@@ -11,6 +11,8 @@ import gc
 import weakref
 from typing import Any
 
+import torch
+
 from . import profiler_state
 
 _KEY = "stepwatch.calls"
@@ -50,8 +52,6 @@ def too_many_are_open() -> bool:
 
 def live_annotations() -> list[Any]:
     """Each `record_function` that may be open."""
-    import torch
-
     kinds: list[type] = [torch.profiler.record_function]
     for kind in kinds:
         kinds += kind.__subclasses__()
@@ -62,7 +62,5 @@ def live_annotations() -> list[Any]:
 
 def end_annotations(records: list[Any]) -> None:
     """Their own exit, earlier or later, does nothing more."""
-    import torch
-
     for record in records:
         torch.ops.profiler._record_function_exit._RecordFunction(record)

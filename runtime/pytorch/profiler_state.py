@@ -18,6 +18,9 @@ from types import FunctionType
 from typing import Any
 
 import psutil
+import torch
+import torch.autograd.profiler_legacy
+import torch.distributed as dist
 
 _STEP_COUNTER = "ProfilerStep"  # torch.profiler.profile adds it when made, removes it at __exit__.
 _ATTACHED = "stepwatch.attached"
@@ -38,8 +41,6 @@ _BYTES_AN_EVENT = 1000  # Twice the truth, since the job's own memory counts too
 
 
 def can_tell() -> bool:
-    import torch
-
     needed = {
         torch._C: ("_stash_obj_in_tls", "_is_key_in_tls", "_get_obj_in_tls"),
         torch._C._autograd: ("_profiler_enabled", "_ProfilerDisableOptions"),
@@ -50,35 +51,25 @@ def can_tell() -> bool:
 
 
 def thread_is_recorded() -> bool:
-    import torch
-
     return bool(torch._C._autograd._profiler_enabled())
 
 
 def is_claimed() -> bool:
     """Whether a profiler runs on any thread. Whichever profiler stops next clears this."""
-    import torch
-
     return bool(torch.autograd.profiler._is_profiler_enabled)
 
 
 def claim(claimed: bool) -> None:
-    import torch
-
     torch.autograd.profiler._is_profiler_enabled = claimed
 
 
 def pass_events(enabled: bool) -> None:
     """Let this thread's operators reach the profiler, or not. Events already open still close."""
-    import torch
-
     torch._C._autograd._enable_record_function(enabled)
 
 
 def keep_in_thread_state(key: str, value: object) -> None:
     """torch copies it with the profiler's state, into all that this thread starts. None removes."""
-    import torch
-
     binding: Any = torch._C
     if value is None and hasattr(binding, "_remove_obj_from_tls"):
         binding._remove_obj_from_tls(key)
@@ -97,15 +88,11 @@ def mark_attached(attached: bool) -> None:
 
 def is_attached() -> bool:
     """Whether the profiler's state on this thread is ours."""
-    import torch
-
     return torch._C._is_key_in_tls(_ATTACHED) and bool(torch._C._get_obj_in_tls(_ATTACHED)[0])
 
 
 def stop(profiler: Any) -> None:
     """As `stop_trace`, which also waits for the device and, in older torch, parses every event."""
-    import torch
-
     profiler.profiler.kineto_results = torch._C._autograd._disable_profiler()
     claim(False)
     mark_attached(False)
@@ -114,8 +101,6 @@ def stop(profiler: Any) -> None:
 
 def detach(again: bool) -> None:
     """Take our state off this thread, whole. It is freed with the last call that has a copy."""
-    import torch
-
     binding: Any = torch._C._autograd
     # Told not to consolidate, the legacy stop does only what all kinds of state have in common.
     binding._disable_profiler_legacy(binding._ProfilerDisableOptions(True, False))
@@ -127,8 +112,6 @@ def detach(again: bool) -> None:
 
 def end_session() -> None:
     """End Kineto's session through an empty state, on a thread that has none. No device wait."""
-    import torch
-
     binding: Any = torch._C._autograd
     config = torch.autograd.profiler.profile().config()
     binding._enable_profiler(config, {torch.profiler.ProfilerActivity.CPU})
@@ -137,7 +120,6 @@ def end_session() -> None:
 
 def before_each_start(undo: ExitStack, call: Callable[[], None]) -> None:
     """Until `undo` closes, any profiler that starts, on any thread, first calls `call`."""
-    import torch.autograd.profiler_legacy
 
     def announced(start: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call()
@@ -160,8 +142,6 @@ def events_so_far() -> int:
 
 @functools.cache
 def _block_counter() -> ctypes.c_uint64 | None:
-    import torch
-
     try:
         library = ctypes.CDLL(torch._C.__file__, os.RTLD_NOLOAD)
         return ctypes.c_uint64.in_dll(library, _BLOCK_COUNTER)
@@ -171,8 +151,6 @@ def _block_counter() -> ctypes.c_uint64 | None:
 
 def new_profiler(**options: Any) -> Any:
     """One that leaves no step counter behind, which would look like someone else's."""
-    import torch
-
     _import_inductor_without_pinning_the_group()
     counters = _step_counters()
     had_counter = _STEP_COUNTER in counters
@@ -185,8 +163,6 @@ def new_profiler(**options: Any) -> Any:
 def _import_inductor_without_pinning_the_group() -> None:
     """torch's profiler imports it, and with it functions whose default argument is the default
     group. That would keep the group's store, and its port, from the job's next group."""
-    import torch.distributed as dist
-
     if "torch._inductor.config" in sys.modules or not (
         dist.is_available() and dist.is_initialized()
     ):
@@ -205,8 +181,6 @@ def another_is_unfinished(ours: Any) -> bool:
 
     No flag shows one that waits or warms up. The search runs only if one has been made.
     """
-    import torch
-
     if _STEP_COUNTER not in _step_counters():
         return False
     for other in gc.get_objects():
@@ -221,7 +195,5 @@ def another_is_unfinished(ours: Any) -> bool:
 
 
 def _step_counters() -> dict[str, int]:
-    import torch
-
     tracker = getattr(torch.autograd.profiler, "KinetoStepTracker", None)
     return getattr(tracker, "_step_dict", {_STEP_COUNTER: 0})  # Without it, always search.

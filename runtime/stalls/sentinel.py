@@ -52,7 +52,7 @@ class Sentinel:
 
     def _listen_anew(self) -> None:
         self._beat = next(reversed(self._beats.values()), None)
-        self._ticked_at = time.monotonic()
+        self._ticked_at, self._heard_at = time.monotonic(), time.time()
         self._silence, self._alerted_after = 0.0, math.inf
         self._work: WorkWatch | None = None
         self._has_spared = False
@@ -72,8 +72,7 @@ class Sentinel:
         if rank.state() != "alive":
             self._listen_anew()
         elif self._alerted_after < math.inf:
-            began = time.time() - self._silence
-            self._work = self._work or WorkWatch(rank.pid, rank.native_thread, began)
+            self._work = self._work or WorkWatch(rank.pid, rank.native_thread, self._heard_at)
             self._work.look(())
             self._end_if_idle(beat, rank, self._work)
         elif self._silence > max(beat["limit"], _LEAST_SILENCE_SECONDS):

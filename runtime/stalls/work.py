@@ -77,7 +77,7 @@ class WorkWatch:
         return self._seen if self._clock() - self._seen_at <= seconds else None
 
     def look(self, stack: Frames, our_threads: Collection[int | None] = ()) -> None:
-        """EtaModel milliseconds. `stack` is the training thread's, where it can be had."""
+        """Costs milliseconds. `stack` is the training thread's, where it can be had."""
         found: list[str | None] = [self._stack_moved(stack)]
         with suppress(psutil.Error):
             rank = psutil.Process(self._pid)
@@ -152,8 +152,8 @@ class WorkWatch:
                     yield task, _Traffic(max(counts[0], counts[4]), max(counts[1], counts[5]))
 
     def _is_own(self, task: int) -> bool:
-        with suppress(psutil.Error):
-            return task == self._thread or psutil.Process(task).create_time() > self._began - 1
+        with suppress(psutil.Error):  # Linux cuts the time of its boot to whole seconds.
+            return task == self._thread or psutil.Process(task).create_time() > self._began - 2
         return False
 
 

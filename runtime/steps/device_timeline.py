@@ -6,15 +6,47 @@ from typing import Any
 from ...common.guard import report_fault
 from .phases import STEP_PHASES
 from .timeline import Label, Mark, Step, Timeline
-from .timers import Timer
 
 _MOST_UNREAD = 20_000
+
+
+class CudaTimer:
+    """Events on the current stream, reused once read. `cuda` is `torch.cuda`."""
+
+    def __init__(self, device: Any, cuda: Any) -> None:
+        self._device = device
+        self._cuda = cuda
+        self._spare: list[Any] = []
+        self._last_event: Any = None
+        self._last_seconds = 0.0
+
+    def stamp(self) -> Any:
+        """Never waits for the device."""
+        if self._cuda.is_current_stream_capturing():
+            return None  # An event would become part of the user's CUDA graph.
+        event = self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
+        event.record(self._cuda.current_stream(self._device))
+        return event
+
+    def read(self, stamp: Any) -> float | None:
+        """Seconds on the device's clock, or None until it gets there. Read stamps in order."""
+        if stamp is None:
+            return self._last_seconds
+        # Even a query spoils a graph that is being captured.
+        if self._cuda.is_current_stream_capturing() or not stamp.query():
+            return None
+        if self._last_event is not None:
+            # Events of different streams can finish out of order.
+            self._last_seconds += max(self._last_event.elapsed_time(stamp), 0.0) / 1000
+            self._spare.append(self._last_event)
+        self._last_event = stamp
+        return self._last_seconds
 
 
 class DeviceTimeline:
     """`stamp` runs on the training thread, `retime` on another."""
 
-    def __init__(self, timer: Timer) -> None:
+    def __init__(self, timer: CudaTimer) -> None:
         self.working = True
         self._timer = timer
         self._unread: deque[tuple[Label, Any]] = deque()

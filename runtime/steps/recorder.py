@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -10,10 +11,9 @@ from typing import Any, NamedTuple
 
 from ...common.forks import fork_safe
 from ...formats.events import Communication
-from .device_timeline import DeviceTimeline
+from .device_timeline import CudaTimer, DeviceTimeline
 from .folding import fold
 from .timeline import WAIT_BEGINS, WAIT_ENDS, Label, Section, SectionEnd, Span, Step, Timeline
-from .timers import Clock, HostTimer, timer_for
 
 __all__ = ["Position", "Recorder", "Span", "Step"]
 
@@ -34,7 +34,7 @@ class Recorder:
     They are replaced by `use_device`, so look them up after it.
     """
 
-    def __init__(self, clock: Clock = time.monotonic) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.clock = clock
         self.may_fold = False
         """Whether very short steps may be read many at a time. Not if ranks compare theirs."""
@@ -64,10 +64,10 @@ class Recorder:
 
     def use_device(self, device: Any) -> None:
         """Time the parts of a step on this device. Call it before the first step."""
-        timer = timer_for(device, self.clock)
-        if isinstance(timer, HostTimer):
+        if not str(device).startswith("cuda"):  # The host's clock times any other.
             return
-        self._device = DeviceTimeline(timer)
+        torch = sys.modules["torch"]
+        self._device = DeviceTimeline(CudaTimer(torch.device(device), torch.cuda))
         note, clock, stamp = self._marks.extend, self.clock, self._device.stamp
 
         def enter(phase: str) -> None:

@@ -1,14 +1,13 @@
 """How much of the time the training thread waits for a CPU. Only Linux says."""
 
 import threading
-
-from ..steps.timers import Clock
+from collections.abc import Callable
 
 
 class Starvation:
     """Make it on the training thread; ask it from any."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
         self._path = f"/proc/self/task/{threading.get_native_id()}/schedstat"
         self._clock = clock
         self._last = (clock(), self._seconds_queued())

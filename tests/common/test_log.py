@@ -5,7 +5,7 @@ from tests.support.ranks import run_python
 
 SCRIPT = """
 import logging, sys
-from stepwatch.runtime.log import info
+from stepwatch.common.log import info
 
 info("unconfigured")
 logging.basicConfig(format="mine %(message)s")
@@ -31,7 +31,7 @@ def test_a_line_reaches_the_console_once_however_logging_is_configured(tmp_path)
 
 BESIDE_BARS = """
 from tqdm import tqdm
-from stepwatch.runtime.log import info
+from stepwatch.common.log import info
 
 with tqdm(total=2, bar_format="bar"):
     info("beside a bar")

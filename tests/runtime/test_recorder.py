@@ -1,8 +1,9 @@
 import random
+import sys
+from types import SimpleNamespace
 
 import pytest
 
-from stepwatch.runtime.steps import timers
 from stepwatch.runtime.steps.recorder import Recorder
 from stepwatch.runtime.steps.timeline import Section
 from tests.support.clock import FakeClock
@@ -199,8 +200,9 @@ class FakeEvent:
 @pytest.fixture
 def cuda(recorder, monkeypatch):
     cuda = FakeCuda()
-    monkeypatch.setitem(timers.TIMERS, "cuda", lambda device, _: timers.CudaTimer(device, cuda))
-    recorder.use_device("cuda:0")
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "torch", SimpleNamespace(device=str, cuda=cuda))
+        recorder.use_device("cuda:0")
     return cuda
 
 
@@ -255,11 +257,12 @@ def test_a_failing_device_costs_one_warning_and_no_step(recorder, cuda, log):
 
 
 @pytest.mark.parametrize("device", ["cpu", "mps", None])
-def test_other_devices_are_timed_by_the_host(device, clock):
-    timer = timers.timer_for(device, clock)
-    stamp = timer.stamp()
+def test_other_devices_are_timed_by_the_host(device, recorder, clock):
+    recorder.use_device(device)
+    recorder.enter("forward")
     clock.advance(3)
-    assert timer.read(timer.stamp()) - timer.read(stamp) == 3
+    recorder.end_step()
+    assert [step.seconds for step in recorder.drain()[0]] == [3]
 
 
 @pytest.mark.gpu
