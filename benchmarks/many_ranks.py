@@ -108,9 +108,10 @@ def follow(script, folder):
         if script.play(rank):
             if queue is rounds or rank.link._is_urgent:
                 rank.link.exchange()
-            script.play(
-                rank
-            ) if rank.stalls._machine.ruling.is_stalled or queue is alarms else rank.listener.tick()
+            if rank.stalls._machine.ruling.is_stalled or queue is alarms:
+                script.play(rank)
+            else:
+                rank.listener.tick()
             if rank.link._is_urgent:
                 rank.link.exchange()
             if queue is alarms and rank.state.value == "healthy" and script.hung_at.value < due:
@@ -217,9 +218,8 @@ def measure(size, stall_seconds):
             start(serve)
             while not script.port.value:
                 time.sleep(0.05)
+            start(follow, folder)  # As in a real job, every process is older than the run.
             start(lead, folder, sender)
-            time.sleep(1)
-            start(follow, folder)
             while not results.poll(1):
                 assert all(each.is_alive() for each in processes), "a process has failed"
             return results.recv()
