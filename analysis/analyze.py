@@ -59,14 +59,14 @@ def analyze(
                 summaries.append(outcome)
             if progress:
                 progress(done, len(files))
-    return analyze_summaries(summaries, probe=machine, unreadable=unreadable)
+    analysis = analyze_summaries(summaries, unreadable)
+    if machine is not None:
+        add_machine_share(analysis, machine)
+    return analysis
 
 
 def analyze_summaries(
-    summaries: Iterable[RankSummary],
-    *,
-    probe: ProbeSource | None = None,
-    unreadable: Iterable[Unreadable] = (),
+    summaries: Iterable[RankSummary], unreadable: Iterable[Unreadable] = ()
 ) -> Analysis:
     """Analyse traces that were already reduced, given in any order."""
     lost = sorted(unreadable, key=lambda each: each.path)
@@ -80,7 +80,4 @@ def analyze_summaries(
         notes.append(f"skipped {len(lost) - MOST_NAMED_FILES} more unreadable files")
     for window in [each for each in windows if each.missing_ranks] or windows[:1]:
         window.warnings[:0] = notes
-    analysis = Analysis(windows=windows, unreadable=lost)
-    if probe is not None:
-        add_machine_share(analysis, probe)
-    return analysis
+    return Analysis(windows=windows, unreadable=lost)

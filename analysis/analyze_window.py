@@ -14,7 +14,7 @@ from .diagnosis.verdict import Diagnosis
 from .matching.match import Matching, match
 from .metrics.blame import Blame, assign_blame, wait_matrix
 from .metrics.left_out import without_left_out
-from .metrics.links import Messages, communication_matrix
+from .metrics.links import measured_links, modelled_links
 from .metrics.split import Split
 from .metrics.timeline import build_timeline
 from .metrics.times import Fields, RankTime, mean_times
@@ -29,9 +29,8 @@ def analyze_window(summaries: Sequence[RankSummary]) -> Window:
     calls, split = matching.calls, Split(matching)
     times = {r: RankTime(each, matching.shifts[r], split) for r, each in calls.summaries.items()}
     blame = assign_blame(split, times)
-    figures = {rank: time.figures() for rank, time in times.items()}
-    ranks = _ranks(matching, split, blame, {rank: each[0] for rank, each in figures.items()})
-    steps, rank_steps = _steps(split, blame, times, {r: each[1] for r, each in figures.items()})
+    ranks = _ranks(matching, split, blame, times)
+    steps, rank_steps = _steps(split, blame, times)
 
     straggler = None
     if lateness := find_straggler(split, blame, times):
@@ -46,8 +45,11 @@ def analyze_window(summaries: Sequence[RankSummary]) -> Window:
             doing=doing_instead(lateness, split, blame, times),
         )
 
-    table, messages = TrafficTable(split), Messages(split)
-    slow_groups, slow_links = table.slow_groups(), messages.slow_links()
+    table = TrafficTable(split)
+    slow_groups = table.slow_groups()
+    links, slow_links = measured_links(split)
+    links += modelled_links(table, slow_groups)
+    kernels = any(each.compute_source == "kernels" for each in summaries)
     missing = [rank for rank in range(calls.world_size) if rank not in times]
     window = Window(
         steps=[step.step for step in steps],
@@ -59,7 +61,7 @@ def analyze_window(summaries: Sequence[RankSummary]) -> Window:
         verdict=Verdict(kind="unknown", headline=""),
         run_id=summaries[0].run_id,
         backend=summaries[0].backend,
-        device="gpu" if _on_gpu(summaries, split) else "cpu",
+        device="gpu" if kernels or not calls.on_host.all() else "cpu",
         duration_us=round(max(time.end for time in times.values()), 3),
         step_us=round(sum(each.duration_us for each in steps) / len(steps), 3) if steps else None,
         transfer_is_upper_bound=bool(
@@ -73,26 +75,17 @@ def analyze_window(summaries: Sequence[RankSummary]) -> Window:
         operations=table.operations(),
         collectives=table.costliest(),
         waits=wait_matrix(split, blame),
-        links=communication_matrix(table, messages, slow_groups, slow_links),
+        links=sorted(links, key=lambda link: (link.source, link.target, link.kind)),
         timeline=build_timeline(split, times, steps, lateness.rank if lateness else None),
         metadata=summaries[0].metadata.metadata if summaries[0].metadata else {},
     )
     by_name = {calls.groups[group].name: lost for group, lost in slow_groups.items()}
-    half = split.transfer[split.ranks > 1].sum() / 2
-    unseen = split.lacking() if split.transfer[split.partial].sum() > half else []
-    lingering = bool(split.transfer[split.collective[calls.lingers]].sum() > half)
-    findings = Diagnosis(window, times, lateness, by_name, slow_links, unseen, lingering)
-    window.verdict = findings.verdict()
+    window.verdict = Diagnosis(window, split, times, lateness, by_name, slow_links).verdict()
     return window
 
 
-def _on_gpu(summaries: Sequence[RankSummary], split: Split) -> bool:
-    kernels = any(each.compute_source == "kernels" for each in summaries)
-    return kernels or not split.calls.on_host.all()
-
-
 def _ranks(
-    matching: Matching, split: Split, blame: Blame, figures: dict[int, Fields]
+    matching: Matching, split: Split, blame: Blame, times: dict[int, RankTime]
 ) -> list[RankResult]:
     calls, results = split.calls, []
     caused = sum_by(blame.cause, blame.wait, calls.world_size)
@@ -114,21 +107,21 @@ def _ranks(
                 source=summary.path,
                 clock_offset_us=None if offset is None else round(offset, 3) + 0.0,
                 shift_us=round(matching.shifts[rank] - summary.file_origin_us, 3),
-                **figures[rank],
+                **times[rank].figures,
             )
         )
     return results
 
 
 def _steps(
-    split: Split, blame: Blame, times: dict[int, RankTime], figures: dict[int, list[Fields]]
+    split: Split, blame: Blame, times: dict[int, RankTime]
 ) -> tuple[list[StepResult], list[RankStepResult]]:
     by_step: dict[int, list[Fields]] = defaultdict(list)
     starts: dict[int, float] = defaultdict(lambda: np.inf)
     rank_steps = []
     for rank, time in times.items():
         counts = Counter(split.calls.step[time.rows].tolist())
-        for step, start, row in zip(time.steps, time.step_starts, figures[rank], strict=True):
+        for step, start, row in zip(time.steps, time.step_starts, time.step_figures, strict=True):
             by_step[step].append(row)
             starts[step] = min(starts[step], float(start))
             rank_steps.append(RankStepResult(step=step, rank=rank, collectives=counts[step], **row))

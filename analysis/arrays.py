@@ -27,11 +27,14 @@ def split_by(rows: Ints, *columns: NDArray[np.generic]) -> list[Ints]:
 
 
 def least_by(numbers: Ints, values: Floats) -> Ints:
-    """For each distinct number, ascending, the row with the least value."""
+    """For each distinct number (none is negative), ascending, the row with the least value."""
     order = np.lexsort((values, numbers))
-    first, numbers = np.ones(len(order), dtype=np.bool_), numbers[order]
-    first[1:] = numbers[1:] != numbers[:-1]
-    return np.asarray(order[first])
+    return order[np.flatnonzero(np.diff(numbers[order], prepend=-1))]
+
+
+def spread(rows: Ints, most: int) -> Ints:
+    """An even sample, with the first and the last."""
+    return rows if len(rows) <= most else rows[np.linspace(0, len(rows) - 1, most).astype(int)]
 
 
 def sum_by(numbers: Ints, values: NDArray[np.float64 | np.int64], count: int = 0) -> Floats:

@@ -15,6 +15,7 @@ from ..formats.trace import TraceMetadata
 from .intervals import Intervals, join, no_intervals
 
 POINT_TO_POINT = frozenset({"send", "recv", "send_recv"})
+SpanKind = Literal["host", "compute", "memory"]
 
 
 class Transfer(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -36,7 +37,6 @@ class Call(msgspec.Struct, array_like=True, gc=False):
     issued: float | None = None  # When the host asked for it; None if that is not in the trace.
     step: int | None = None
     bytes: int | None = None  # nccl-tests' size: the whole buffer of a gather or scatter.
-    dtype: str | None = None
     group: str | None = None  # A key of `RankSummary.groups`, if the members are known.
     group_size: int | None = None
     sequence: int | None = None  # Equal on all ranks of the group. Never set on send or recv.
@@ -62,7 +62,7 @@ class StepSpan(msgspec.Struct, array_like=True, gc=False):
 class NamedSpan(msgspec.Struct, array_like=True, gc=False):
     """One of the trace's longest events."""
 
-    kind: Literal["host", "compute", "memory"]
+    kind: SpanKind
     name: str
     start: float
     end: float
@@ -87,7 +87,6 @@ class RankSummary(msgspec.Struct, kw_only=True):
     unrecognised: str | None = None
     compute: Intervals = msgspec.field(default_factory=no_intervals)
     compute_source: Literal["kernels", "operators"] | None = None  # None: not measured.
-    memory: Intervals = msgspec.field(default_factory=no_intervals)  # Device copies and fills.
     phases: dict[str, Intervals] = {}  # Host time in data, forward, backward and optimizer.
     # Validation, checkpoints and sections inside the steps, which our profiler did not record.
     left_out: Intervals = msgspec.field(default_factory=no_intervals)

@@ -37,6 +37,7 @@ def read(path: str) -> Outcome:
 
 def read_all(paths: list[str], executor: Executor | None) -> Generator[Outcome, None, None]:
     """Each path's outcome, as they finish."""
+    can_start_python = sys.executable and not getattr(sys, "frozen", False)
     if executor is not None:
         yield from _through(executor, read, paths)
     elif any("://" in path for path in paths):
@@ -45,7 +46,7 @@ def read_all(paths: list[str], executor: Executor | None) -> Generator[Outcome, 
             yield from _through(threads, read, paths)
     elif (count := _worth_starting(paths, BYTES_PER_FORK)) > 1 and _can_fork():
         yield from _in_forks(paths, count)
-    elif (count := _worth_starting(paths, BYTES_PER_INTERPRETER)) > 1 and _can_start_python():
+    elif (count := _worth_starting(paths, BYTES_PER_INTERPRETER)) > 1 and can_start_python:
         yield from _in_side_processes(paths, count)
     else:
         yield from map(read, paths)
@@ -81,10 +82,6 @@ def _can_fork() -> bool:
     alone = sys.platform == "linux" and psutil.Process().num_threads() == 1
     module = sys.modules.get("multiprocessing")
     return alone and not (module and module.current_process().daemon)
-
-
-def _can_start_python() -> bool:
-    return bool(sys.executable) and not getattr(sys, "frozen", False)
 
 
 def _in_forks(paths: list[str], count: int) -> Iterator[Outcome]:

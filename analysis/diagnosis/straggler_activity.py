@@ -81,7 +81,7 @@ def _events(time: RankTime, kind: str) -> dict[str, float]:
 def _while_others_waited(late: RankTime, split: Split, blame: Blame) -> dict[str, float]:
     """Nothing took longer here than elsewhere, so say what ran just before it arrived."""
     calls = split.calls
-    rows = calls.all[(blame.direct > 0) & (calls.rank[split.waited_for] == late.rank)]
+    rows = calls.all[(blame.direct > 0) & (split.late_rank == late.rank)]
     arrivals = calls.start[split.waited_for[rows]] - late.shift
     stretches = union(arrivals - split.wait[rows], arrivals)
     phase, share, name = host_activity(late.summary, stretches)
@@ -105,8 +105,5 @@ def host_activity(summary: RankSummary, stretches: Intervals) -> tuple[str, floa
     shares = {name: share(own) for name, own in times.items()}
     enough = max(TELLING_SHARE, NEARLY * max(shares.values(), default=0.0))
     telling = [name for name in shares if shares[name] >= enough]
-    return (
-        phase,
-        min(1.0, phases[phase]),
-        min(telling, key=lambda n: length(times[n]), default=None),
-    )
+    innermost = min(telling, key=lambda name: length(times[name]), default=None)
+    return phase, min(1.0, phases[phase]), innermost

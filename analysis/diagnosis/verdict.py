@@ -8,6 +8,7 @@ from ...formats.analysis import Straggler, Verdict, VerdictKind, Window
 from ..arrays import median
 from ..intervals import length
 from ..metrics.links import Pair
+from ..metrics.split import Split
 from ..metrics.times import RankTime
 from . import advice
 from .straggler import LEAST_LATENESS_ON_HOST_US, Lateness
@@ -24,12 +25,11 @@ class Diagnosis:
     """Words the verdict on a window whose figures are complete."""
 
     window: Window
+    split: Split
     times: dict[int, RankTime]
     lateness: Lateness | None
     slow_groups: dict[str, float]  # The time lost, by name.
     slow_links: dict[Pair, float]
-    unseen: list[int]  # The ranks whose lost events leave most of the transfer time in doubt.
-    lingering: bool  # Whether messages that take far too long leave most of it in doubt.
 
     def verdict(self) -> Verdict:
         window, slow = self.window, self._slow_link()
@@ -198,8 +198,8 @@ class Diagnosis:
 
     def _unknown(self, otherwise: Verdict | None) -> Verdict | None:
         window = self.window
-        if otherwise and otherwise.kind == "communication" and (self.unseen or self.lingering):
-            return self._transfer_in_doubt(otherwise)
+        if otherwise and otherwise.kind == "communication" and (doubt := self._doubt(otherwise)):
+            return doubt
         if any(rank.matched for rank in window.ranks):
             return None
         if any(rank.collectives for rank in window.ranks) and window.world_size > 1:
@@ -220,20 +220,22 @@ class Diagnosis:
         tips = otherwise.advice if otherwise else []
         return Verdict(kind="unknown", headline=headline, evidence=evidence, advice=tips)
 
-    def _transfer_in_doubt(self, otherwise: Verdict) -> Verdict:
-        if not self.unseen:
+    def _doubt(self, otherwise: Verdict) -> Verdict | None:
+        """Lost events, or messages that take far too long, can put most transfer in doubt."""
+        split = self.split
+        half = split.transfer[split.ranks > 1].sum() / 2
+        if split.transfer[split.partial].sum() > half and (unseen := split.lacking()):
+            ranks, share = rank_list(unseen), self._percent(self._mean("exposed_transfer_us"))
+            headline = f"waiting can't be told from transfer: events are missing on {ranks}"
+            evidence = f"{share} of the time goes to transfers, or to waiting for {ranks}"
+            tips = ["record another window, or copy the traces again if they were cut off"]
+        elif split.transfer[split.collective[split.calls.lingers]].sum() > half:
             headline = "a slow link can't be told from untraced work between irecv and wait()"
+            evidence = otherwise.headline
             tips = [advice.FOR_SLOW_LINK[0], "name that work with record_function"]
-            return Verdict(
-                kind="unknown", headline=headline, evidence=[otherwise.headline], advice=tips
-            )
-        ranks, share = rank_list(self.unseen), self._percent(self._mean("exposed_transfer_us"))
-        return Verdict(
-            kind="unknown",
-            headline=f"waiting can't be told from transfer: events are missing on {ranks}",
-            evidence=[f"{share} of the time goes to transfers, or to waiting for {ranks}"],
-            advice=["record another window, or copy the traces again if they were cut off"],
-        )
+        else:
+            return None
+        return Verdict(kind="unknown", headline=headline, evidence=[evidence], advice=tips)
 
     def _healthy(self) -> Verdict:
         if not any(rank.matched for rank in self.window.ranks):

@@ -40,21 +40,19 @@ class Group:
 class Calls:
     """One row per call, ordered by rank and then by issue. Matching fills in what is unknown.
 
-    `start` and `end` begin on each rank's own clock; `move` puts them on a common one.
+    `start` and `end` begin on each rank's own clock; `match` puts them on a common one.
     """
 
     def __init__(self, summaries: Sequence[RankSummary]) -> None:
         self.summaries = {each.rank or 0: each for each in summaries}
-        self.world_size = max(
-            max(rank + 1, s.world_size or 0) for rank, s in self.summaries.items()
-        )
+        stated = (each.world_size or 0 for each in summaries)
+        self.world_size = max(max(self.summaries) + 1, *stated)
         self.records = records = [call for each in summaries for call in each.collectives]
         counts = [len(each.collectives) for each in summaries]
         self.rank: Ints = np.repeat(np.array(list(self.summaries), dtype=np.int64), counts)
         self.all: Ints = np.arange(len(records), dtype=np.int64)
-        self.of_rank = dict(
-            zip(self.summaries, np.split(self.all, np.cumsum(counts)[:-1]), strict=True)
-        )
+        parts = np.split(self.all, np.cumsum(counts)[:-1])
+        self.of_rank = dict(zip(self.summaries, parts, strict=True))
 
         self.start: Floats = np.array([call.start for call in records], dtype=np.float64)
         self.end: Floats = np.array([call.end for call in records], dtype=np.float64)
@@ -122,11 +120,6 @@ class Calls:
     def is_any(self, operations: Iterable[str]) -> Flags:
         wanted = set(operations)
         return np.array([name in wanted for name in self.operations], np.bool_)[self.operation]
-
-    def move(self, shifts: dict[int, float]) -> None:
-        for rank, rows in self.of_rank.items():
-            self.start[rows] += shifts[rank]
-            self.end[rows] += shifts[rank]
 
     def earliest(self, rows: Ints) -> Floats:
         """The first moment at which the calls could have moved data."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import labels, least_by, median, split_by
+from ..arrays import labels, least_by, median, split_by, spread
 from ..intervals import Flags, Floats, Ints
 from .calls import HOST_JITTER_US, HOST_TOLERANCE_US, UNKNOWN, Calls
 from .groups import Groups
@@ -110,7 +110,7 @@ class Clocks:
         return None
 
     def _estimate_from(self, rank: int, rows: Ints) -> float | None:
-        calls, rows = self._calls, _spread(rows, SAMPLED_CALLS)
+        calls, rows = self._calls, spread(rows, SAMPLED_CALLS)
         expected = self._expected_shift(rank)
         guessing = bool((calls.group[rows] == UNKNOWN).any())
         if guessing and len(set(self._groups.choices(rank))) > 1 and calls.on_host[rows].all():
@@ -193,7 +193,7 @@ class Clocks:
         rough = median(calls.end[others]) - median(calls.end[rows]) if gap is None else gap
         shared = set(self._key[others].tolist())
         rows = rows[[key in shared for key in self._sought[rows].tolist()]]
-        rows = _spread(rows, PROPOSING_CALLS)
+        rows = spread(rows, PROPOSING_CALLS)
         near, alike = calls.neighbours(rows, others, self._key, PROPOSAL_REACH, rough, self._sought)
         if gap is not None:
             own, other = calls.step[rows, None], calls.step[near]
@@ -245,9 +245,8 @@ class Clocks:
         if not close.any():
             return fit.shift
         refined = median(shifts[close & (self._weight[mine] == self._weight[mine][close].max())])
-        return (
-            refined if len(self._fit(rows, fit.partner, refined).mine) >= len(mine) else fit.shift
-        )
+        pairs_as_many = len(self._fit(rows, fit.partner, refined).mine) >= len(mine)
+        return refined if pairs_as_many else fit.shift
 
 
 def ends_worse(gaps: Floats, rival: Floats) -> bool:
@@ -290,10 +289,6 @@ def _keys(calls: Calls) -> Ints:
         np.where(direct, np.where(calls.sends, calls.rank, calls.peer), UNKNOWN),
         np.where(direct, np.where(calls.sends, calls.peer, calls.rank), UNKNOWN),
     )
-
-
-def _spread(rows: Ints, most: int) -> Ints:
-    return rows if len(rows) <= most else rows[np.linspace(0, len(rows) - 1, most).astype(int)]
 
 
 def _peaks(values: Floats, weights: Floats, width: float, likely: float) -> list[float]:

@@ -113,9 +113,8 @@ def drop_false_sequences(calls: Calls) -> None:
     known = ~calls.is_any({"unknown"})
 
     def differ(column: Ints) -> Flags:
-        return np.asarray(
-            (column[rows] != column[first]) & (column[rows] >= 0) & (column[first] >= 0)
-        )
+        own, other = column[rows], column[first]
+        return np.asarray((own != other) & (own >= 0) & (other >= 0))
 
     false = differ(np.where(known, calls.operation, UNKNOWN)) | differ(calls.shared_size)
     false |= differ(np.where(calls.on_host, calls.step, UNKNOWN))
@@ -145,6 +144,5 @@ def resolve_peers(calls: Calls, groups: Groups) -> None:
                 calls.peer[unnamed], calls.group[unnamed] = ranks[place], group
                 calls.groups[group].inferred |= len(unnamed) > 0
                 break
-    calls.peer[calls.paired & ((calls.peer == calls.rank) | (calls.peer >= calls.world_size))] = (
-        UNKNOWN
-    )
+    impossible = (calls.peer == calls.rank) | (calls.peer >= calls.world_size)
+    calls.peer[calls.paired & impossible] = UNKNOWN

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from ..arrays import labels, split_by
+from ..arrays import labels, split_by, spread
 from ..intervals import Flags, Floats, Ints
 from .calls import FAR_APART_US, HOST_JITTER_US, UNKNOWN, Calls
 from .clocks import THREADS_PER_GROUP, ends_worse, lane_order
@@ -61,7 +61,9 @@ class _Vote:
             rank: Counter(self._key_in_step[rows].tolist()) for rank, rows in calls.of_rank.items()
         }
         self.doubts = np.full(len(calls.all), UNKNOWN)  # The group, where a smaller one fits too.
-        self._present: dict[int, list[int]] = {}
+        traced = {rank for rank, rows in calls.of_rank.items() if len(rows)}
+        members = ([rank for rank in group.ranks if rank in traced] for group in calls.groups)
+        self._sampled = [spread(np.array(each), SAMPLED_PEERS).tolist() for each in members]
 
     def decide(self, rank: int, rows: Ints) -> None:
         calls, choices = self._calls, self._groups.choices(rank)
@@ -104,7 +106,7 @@ class _Vote:
         Also how far from it the members' calls end on average, and the shortest of them all.
         """
         calls, size = self._calls, self._sizes[group]
-        peers = self._peers(rank, group)
+        peers = [each for each in self._sampled[group] if each != rank]
         fits, closeness = np.ones(len(rows), dtype=np.bool_), np.zeros(len(rows))
         gaps, least = np.zeros(len(rows)), calls.duration[rows]
         own_counts, kinds = self._counts[rank], self._key_in_step[rows].tolist()
@@ -130,14 +132,6 @@ class _Vote:
         calls = self._calls
         shorter = np.minimum(calls.duration[first], calls.duration[second])
         return calls.meet(first, second) & (calls.end_gap(first, second) <= FAR_APART_US + shorter)
-
-    def _peers(self, rank: int, group: int) -> list[int]:
-        if group not in self._present:
-            of_rank = self._calls.of_rank
-            ranks = [each for each in self._calls.groups[group].ranks if len(of_rank.get(each, ()))]
-            picks = np.linspace(0, len(ranks) - 1, min(len(ranks), SAMPLED_PEERS)).astype(int)
-            self._present[group] = [ranks[pick] for pick in picks]
-        return [each for each in self._present[group] if each != rank]
 
 
 def _best_in_order(scores: Floats) -> Ints:

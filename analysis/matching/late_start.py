@@ -77,9 +77,8 @@ def _moved(summary: RankSummary, cuts: Floats, moves: Floats) -> RankSummary:
     """`moves` has what to add before the first cut, and after each."""
 
     def move(pairs: Floats) -> Floats:
-        return np.asarray(
-            np.maximum.accumulate(pairs + moves[np.searchsorted(cuts, pairs)], axis=1)
-        )
+        moved = pairs + moves[np.searchsorted(cuts, pairs)]
+        return np.asarray(np.maximum.accumulate(moved, axis=1))
 
     # What can hold a wait stretches and shrinks with it, but compute keeps its length.
     compute = summary.compute + moves[np.searchsorted(cuts, summary.compute[:, :1])]

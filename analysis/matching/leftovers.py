@@ -18,30 +18,21 @@ def join_leftovers(calls: Calls, leader: Ints) -> None:
     rows = calls.all[calls.finished & (np.bincount(leader)[leader] < expected)]
     if len(rows) < 2 or len(calls.summaries) < 2:
         return
-    parts = split_by(rows, leader)
+    parts = {int(leader[part[0]]): part for part in split_by(rows, leader)}
     shortest = rows[least_by(leader[rows], calls.duration[rows])]
-    order = np.argsort(calls.end[shortest])
-    first = np.repeat(np.arange(len(order)), REACH)
-    second = first + np.tile(np.arange(1, REACH + 1), len(order))
-    first, second = order[first[second < len(order)]], order[second[second < len(order)]]
-    together = calls.end_together(shortest[first], shortest[second])
-    first, second = first[together], second[together]
+    shortest = shortest[np.argsort(calls.end[shortest])]
+    earlier = np.repeat(np.arange(len(shortest)), REACH)
+    later = earlier + np.tile(np.arange(1, REACH + 1), len(shortest))
+    pairs = shortest[np.column_stack((earlier, later))[later < len(shortest)]]
+    pairs = pairs[calls.end_together(pairs[:, 0], pairs[:, 1])]
 
-    merged_into = list(range(len(parts)))
-    for pair in np.argsort(calls.end_gap(shortest[first], shortest[second]), kind="stable"):
-        one, other = _root(merged_into, first[pair]), _root(merged_into, second[pair])
+    for pair in pairs[np.argsort(calls.end_gap(pairs[:, 0], pairs[:, 1]), kind="stable")]:
+        one, other = leader[pair].tolist()
         if one != other and (group := _common_group(calls, parts[one], parts[other])) is not None:
             parts[one] = np.append(parts[one], parts[other])
-            merged_into[other] = one
-            leader[parts[one]], calls.group[parts[one]] = leader[parts[one][0]], group
+            leader[parts[one]], calls.group[parts[one]] = one, group
             if calls.paired[parts[one]].all():
                 calls.peer[parts[one]] = calls.rank[parts[one][::-1]]
-
-
-def _root(merged_into: list[int], part: int) -> int:
-    while merged_into[part] != part:
-        part = merged_into[part]
-    return part
 
 
 def _common_group(calls: Calls, first: Ints, second: Ints) -> int | None:

@@ -33,7 +33,9 @@ def match(summaries: Sequence[RankSummary]) -> Matching:
     clocks = Clocks(calls, groups)
     earliest = min(clocks.shifts.values())
     shifts = {rank: shift - earliest for rank, shift in clocks.shifts.items()}
-    calls.move(shifts)
+    for rank, rows in calls.of_rank.items():
+        calls.start[rows] += shifts[rank]
+        calls.end[rows] += shifts[rank]
     infer_groups(calls, groups)
     groups.complete_sizes()
 

@@ -51,18 +51,17 @@ def assign_blame(split: Split, times: dict[int, RankTime]) -> Blame:
     pieces = [(row, *piece) for row, causes in passed_on.items() for piece in causes.items()]
     table = np.array(pieces, dtype=np.float64).reshape(-1, 3)
     call = np.append(calls.all[plain], table[:, 0].astype(np.int64))
-    cause = np.append(calls.rank[split.waited_for[plain]], table[:, 1].astype(np.int64))
+    cause = np.append(split.late_rank[plain], table[:, 1].astype(np.int64))
     return Blame(call, calls.rank[call], cause, np.append(direct[plain], table[:, 2]), direct)
 
 
 def _meanwhile(split: Split, times: dict[int, RankTime]) -> Floats:
     """For each call: how much of its wait the rank that it waited for spent waiting too."""
     calls, shared = split.calls, np.zeros(len(split.wait))
-    late = calls.rank[split.waited_for]
-    for rows in split_by(calls.all[split.wait > 0], late):
+    for rows in split_by(calls.all[split.wait > 0], split.late_rank):
         starts = calls.start[rows]
         ends = np.clip(calls.start[split.waited_for[rows]], starts, starts + split.wait[rows])
-        shared[rows] = covered(times[int(late[rows[0]])].exposed_wait, starts, ends)
+        shared[rows] = covered(times[int(split.late_rank[rows[0]])].exposed_wait, starts, ends)
     return shared
 
 
@@ -83,19 +82,15 @@ class _Ledger:
     def follow(self) -> dict[int, Causes]:
         """The causes of each call's wait, where they are not just the rank that came last."""
         split, calls = self._split, self._split.calls
-        waited_for, passed_on = split.waited_for.tolist(), {}
+        late, passed_on = split.late_rank.tolist(), {}
         collectives = split_by(calls.all[split.matched], split.collective)
         collectives.sort(key=lambda rows: calls.start[split.last[split.collective[rows[0]]]])
         for turn, members in enumerate(collectives):
             rows, number = members.tolist(), split.collective[members[0]]
-            found = {
-                row: self._causes(row, self._rank[waited_for[row]])
-                for row in rows
-                if self._direct[row] > 0
-            }
+            found = {row: self._causes(row, late[row]) for row in rows if self._direct[row] > 0}
             for row, causes in found.items():
                 rank = self._rank[row]
-                if list(causes) != [self._rank[waited_for[row]]]:
+                if list(causes) != [late[row]]:
                     passed_on[row] = causes
                 if self._exposed[row] > 0:  # Waiting beside compute delays nobody.
                     self._waits[rank].append((self._exposed[row] / self._direct[row], causes))
@@ -141,7 +136,7 @@ def wait_matrix(split: Split, blame: Blame) -> list[Wait]:
     calls = split.calls
     rows = calls.all[blame.direct > 0]
     waiter = np.append(blame.waiter, calls.rank[rows])
-    cause = np.append(blame.cause, calls.rank[split.waited_for[rows]])
+    cause = np.append(blame.cause, split.late_rank[rows])
     cell = labels(waiter, cause)
     followed = sum_by(cell, np.append(blame.wait, np.zeros(len(rows)))).round(3)
     direct = sum_by(cell, np.append(np.zeros(len(blame.wait)), blame.direct[rows])).round(3)

@@ -61,6 +61,5 @@ def _cut(summary: RankSummary, gaps: Intervals) -> RankSummary:
             for call, (start, end, issued) in zip(calls, times.tolist(), strict=True)
         ],
         compute=join(move(summary.compute)),
-        memory=join(move(summary.memory)),
         left_out=no_intervals(),
     )

@@ -2,8 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
@@ -12,7 +10,7 @@ from ..arrays import labels, least_by, split_by
 from ..intervals import Floats, Ints
 from ..matching.messages import find_legs
 from .split import Split
-from .traffic import LEAST_TELLING_BYTES, TrafficTable, gbps, slow_among
+from .traffic import LEAST_TELLING_BYTES, TrafficTable, gbps, time_lost
 
 # An all_to_all fills the whole matrix. Above this size only each rank's next peers are listed.
 LARGEST_FULL_EXCHANGE = 64
@@ -20,84 +18,57 @@ NEXT_PEERS = 4
 Pair = tuple[int, int]
 
 
-@dataclass
-class _Cell:
-    size: float = 0.0
-    timed_size: float = 0.0
-    time: float = 0.0
-    slow: bool = False
+def measured_links(split: Split) -> tuple[list[Link], dict[Pair, float]]:
+    """Links that sends show, and the time lost on each that is far slower than its like."""
+    # One row for each send, whether its sender or its receiver recorded it.
+    legs = find_legs(split.calls)
+    message = labels(split.collective[legs.call], legs.source, legs.target)
+    size = legs.size[least_by(message, -legs.size.astype(np.float64))].astype(np.float64)
+    # The receiver's call times a message, and the sender's only if the receiver has no trace.
+    told = least_by(message, legs.sends.astype(np.float64))
+    call, source, target = legs.call[told], legs.source[told], legs.target[told]
+    time = (split.calls.duration - split.wait)[call]
+    is_timed = (np.bincount(message) > 1) & ~split.untimed[split.collective[call]]
+
+    links = []
+    equals: dict[tuple[float, bool], dict[Pair, Floats]] = defaultdict(dict)
+    for rows in split_by(np.flatnonzero(size > 0), source, target):
+        pair, timed = (int(source[rows[0]]), int(target[rows[0]])), rows[is_timed[rows]]
+        one_host = len(split.calls.hosts_of(pair)) == 1
+        for sized in split_by(timed[size[timed] >= LEAST_TELLING_BYTES], size):
+            equals[size[sized[0]], one_host][pair] = time[sized]
+        total, speed = round(size[rows].sum()), gbps(size[timed].sum(), time[timed].sum())
+        links.append(Link(source=pair[0], target=pair[1], kind="measured", bytes=total, gbps=speed))
+    lost = time_lost(equals.values())
+    for link in links:
+        link.slow = (link.source, link.target) in lost
+    return links, lost
 
 
-class Messages:
-    """One row for each send of known size, whether its sender or its receiver recorded it."""
-
-    def __init__(self, split: Split) -> None:
-        self._calls = split.calls
-        legs = find_legs(split.calls)
-        message = labels(split.collective[legs.call], legs.source, legs.target)
-        # The receiver's call times a message, and the sender's only if the receiver has no trace.
-        told = least_by(message, legs.sends.astype(np.float64))
-        self.size = legs.size[least_by(message, -legs.size.astype(np.float64))].astype(np.float64)
-        self.time = (split.calls.duration - split.wait)[legs.call[told]]
-        self.timed = (np.bincount(message) > 1) & ~split.untimed[split.collective[legs.call[told]]]
-        source, target = legs.source[told], legs.target[told]
-        self.by_pair: dict[Pair, Ints] = {
-            (int(source[rows[0]]), int(target[rows[0]])): rows
-            for rows in split_by(np.flatnonzero(self.size > 0), source, target)
-        }
-
-    def slow_links(self) -> dict[Pair, float]:
-        """The time lost on each link that is far slower than its like, at equal sizes."""
-        equals: dict[tuple[float, bool], dict[Pair, Floats]] = defaultdict(dict)
-        for pair, rows in self.by_pair.items():
-            rows = rows[self.timed[rows] & (self.size[rows] >= LEAST_TELLING_BYTES)]
-            for sized in split_by(rows, self.size):
-                one_host = len(self._calls.hosts_of(pair)) == 1
-                equals[self.size[sized[0]], one_host][pair] = self.time[sized]
-        lost: dict[Pair, float] = defaultdict(float)
-        for links in equals.values():
-            pairs = list(links)
-            for index, excess in slow_among(list(links.values())).items():
-                lost[pairs[index]] += excess
-        return lost
-
-
-def communication_matrix(
-    table: TrafficTable,
-    messages: Messages,
-    slow_groups: dict[int, float],
-    slow_links: dict[Pair, float],
-) -> list[Link]:
-    split = table.split
-    cells: dict[tuple[Pair, Literal["measured", "modelled"]], _Cell] = defaultdict(_Cell)
-    for pair, rows in messages.by_pair.items():
-        timed = rows[messages.timed[rows]]
-        size, time = messages.size, messages.time
-        cells[pair, "measured"] = _Cell(
-            size[rows].sum(), size[timed].sum(), time[timed].sum(), pair in slow_links
-        )
-    modelled = table.all[~split.paired & (split.size > 0)]
-    for rows in split_by(modelled, split.group, split.operation):
+def modelled_links(table: TrafficTable, slow_groups: dict[int, float]) -> list[Link]:
+    """Links that the collectives used, if each followed its usual pattern."""
+    split, slow = table.split, set[Pair]()
+    totals: dict[Pair, tuple[float, float, float]] = {}  # Bytes, those that were timed, their time.
+    for rows in split_by(table.all[~split.paired & (split.size > 0)], split.group, split.operation):
         timed = table.timed(rows)
         timed_share = split.size[timed].sum() / split.size[rows].sum()
         transfer = float(split.transfer[timed].sum())
         for pair, sent in _pattern(table, rows):
-            cell = cells[pair, "modelled"]
-            cell.size += sent
-            cell.timed_size += sent * timed_share
-            cell.time += transfer
-            cell.slow |= int(split.group[rows[0]]) in slow_groups
+            size, timed_size, time = totals.get(pair, (0.0, 0.0, 0.0))
+            totals[pair] = size + sent, timed_size + sent * timed_share, time + transfer
+            if int(split.group[rows[0]]) in slow_groups:
+                slow.add(pair)
     return [
         Link(
-            source=source,
-            target=target,
-            kind=kind,
-            bytes=round(cell.size),
-            gbps=gbps(cell.timed_size, cell.time),
-            slow=cell.slow,
+            source=pair[0],
+            target=pair[1],
+            kind="modelled",
+            bytes=round(size),
+            gbps=gbps(timed_size, time),
+            slow=pair in slow,
         )
-        for ((source, target), kind), cell in sorted(cells.items(), key=lambda item: item[0])
-        if cell.size > 0
+        for pair, (size, timed_size, time) in totals.items()
+        if size > 0
     ]
 
 

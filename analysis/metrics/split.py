@@ -11,7 +11,7 @@ from ..matching.match import Matching
 
 
 class Split:
-    """Columns per call (`matched`, `wait`, `waited_for`) and per collective (the others)."""
+    """Columns per call (`matched`, `wait`, `waited_for`, `late_rank`); others per collective."""
 
     def __init__(self, matching: Matching) -> None:
         self.calls = calls = matching.calls
@@ -36,6 +36,7 @@ class Split:
         meets = self.synchronous[collective]
         self.wait: Floats = np.where(meets, wait, loose_wait)
         self.waited_for: Ints = np.where(meets, shortest[collective], latest)
+        self.late_rank: Ints = calls.rank[self.waited_for]
         self.last: Ints = np.where(self.synchronous, shortest, least_by(collective, -calls.start))
         moving = calls.duration - self.wait
         # A send can end in a buffer, so the receiver's time is the transfer.

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ...formats.analysis import Bar, BarKind, Lane, StepResult, StepTimeline
+from ..arrays import spread
 from ..intervals import Intervals, coarsen, intersect, length
 from .split import Split
 from .times import RankTime
@@ -41,8 +42,8 @@ def _chosen_ranks(times: list[RankTime], straggler: int | None) -> list[int]:
     """An even sample from the rank that waited least to the one that waited most."""
     ranks = [time.rank for time in sorted(times, key=lambda time: length(time.wait))]
     if len(ranks) > MOST_LANES:
-        picks = set(np.linspace(0, len(ranks) - 1, MOST_LANES - 1).astype(int).tolist())
-        ranks = [rank for at, rank in enumerate(ranks) if at in picks or rank == straggler]
+        picks = {*spread(np.array(ranks), MOST_LANES - 1).tolist(), straggler}
+        ranks = [rank for rank in ranks if rank in picks]
     return sorted(ranks)
 
 

@@ -43,6 +43,7 @@ class RankTime:
         edges += [each[[0, -1]].ravel() for each in (self.comm, self.compute) if len(each)]
         known = np.concatenate(edges).tolist() or [shift, shift + summary.duration]
         self.start, self.end = float(min(known)), float(max(known))
+        self.figures, *self.step_figures = self._figures()
 
     def phase(self, name: str) -> Intervals:
         return self.summary.phases[name] + self.shift
@@ -52,8 +53,8 @@ class RankTime:
         phases = map(self.phase, self.summary.phases)
         return join(self.comm, self.compute, extents(self.summary.spans) + self.shift, *phases)
 
-    def figures(self) -> tuple[Fields, list[Fields]]:
-        """The whole window's times, and each step's."""
+    def _figures(self) -> list[Fields]:
+        """The whole window's times, and then each step's."""
         starts, ends = np.append(self.start, self.step_starts), np.append(self.end, self.step_ends)
 
         def inside(intervals: Intervals) -> Floats:
@@ -77,8 +78,7 @@ class RankTime:
             unknown += ["transfer_us", "wait_us", "exposed_transfer_us", "exposed_wait_us"]
         table = np.maximum(np.array(list(columns.values())), 0).round(3).T.tolist()
         rows = (dict(zip(columns, row, strict=True)) | dict.fromkeys(unknown) for row in table)
-        whole, *steps = map(_with_share, rows)
-        return whole, steps
+        return list(map(_with_share, rows))
 
 
 def mean_times(rows: list[Fields]) -> Fields:

@@ -1,7 +1,8 @@
 """Calls, bytes and bandwidth, by collective, operation and group."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +15,7 @@ MOST_COLLECTIVES = 500
 SLOW_SHARE = 0.5  # A link or group is slow if its best is below this share of its equals' usual.
 LEAST_TELLING_BYTES = 65_536  # Smaller messages measure latency, and mostly noise.
 _ALL_BUT_OWN_PART = frozenset({"all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"})
+Key = TypeVar("Key")
 
 
 def bus_factor(operation: str, ranks: int) -> float:
@@ -127,25 +129,23 @@ class TrafficTable:
         whole = (split.ranks == split.members) & (split.ranks > 1) & split.synchronous
         rows = self.all[whole & (split.size >= LEAST_TELLING_BYTES)]
         hosts = np.array([len(split.calls.hosts_of(group.ranks)) for group in split.calls.groups])
-        lost: dict[int, float] = defaultdict(float)
-        for equal in split_by(rows, self.operation, split.size, split.members, hosts[split.group]):
-            parts = split_by(equal, split.group)
-            for index, excess in slow_among([split.transfer[part] for part in parts]).items():
-                lost[int(split.group[parts[index][0]])] += excess
-        return lost
+        kind = self.operation, split.size, split.members, hosts[split.group]
+        return time_lost(
+            {int(split.group[own[0]]): split.transfer[own] for own in split_by(like, split.group)}
+            for like in split_by(rows, *kind)
+        )
 
 
-def slow_among(durations: list[Floats]) -> dict[int, float]:
-    """Given several tries of the same work by each, the time lost by those that are always slow."""
-    if len(durations) < 2:
-        return {}
-    typical = sorted(median(each) for each in durations)
-    usual = typical[(len(typical) - 1) // 2]
-    return {
-        index: float((each - usual).sum())
-        for index, each in enumerate(durations)
-        if len(each) > 2 and each.min() * SLOW_SHARE > usual
-    }
+def time_lost(contests: Iterable[dict[Key, Floats]]) -> dict[Key, float]:
+    """Each contest holds several tries of the same work by each. Sum what the always slow lost."""
+    lost: dict[Key, float] = defaultdict(float)
+    for tries in contests:
+        if len(tries) > 1:
+            usual = sorted(map(median, tries.values()))[(len(tries) - 1) // 2]
+            for key, durations in tries.items():
+                if len(durations) > 2 and durations.min() * SLOW_SHARE > usual:
+                    lost[key] += float((durations - usual).sum())
+    return lost
 
 
 def _known(value: float) -> int | None:

@@ -24,10 +24,6 @@ BROKEN_GZIP = "the gzip data is damaged; the events before the damage were used"
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
-class NotATraceError(InputError):
-    """The file holds something other than a profiler trace."""
-
-
 def is_url(path: str) -> bool:
     return "://" in path
 

@@ -40,7 +40,6 @@ def describe(
         0.0,
         bytes=0 if operation == "barrier" else count(size_in_bytes(whole, dtype)),
         input_bytes=0 if operation == "barrier" else size_in_bytes(elements_in, dtype),
-        dtype=None if operation == "barrier" else dtype,
         group=group,
         group_size=size,
         peer=_peer(marks, operation, job.groups.get(group or "")),
@@ -81,11 +80,8 @@ def _operation(marks: Sequence[EventMark]) -> str:
 
 def _elements(marks: Sequence[EventMark], operation: str) -> tuple[int | None, int | None]:
     """The elements that this rank puts in, and those that it gets out."""
-    ins: list[int | None] = []
-    outs: list[int | None] = []
-    for mark in marks:
-        ins.append(count(mark.arguments.elements_in))
-        outs.append(count(mark.arguments.elements_out))
+    ins = [count(mark.arguments.elements_in) for mark in marks]
+    outs = [count(mark.arguments.elements_out) for mark in marks]
     for mark in marks:
         if mark.role is Role.CALL:
             output_first = operation in _OUTPUT_COMES_FIRST and mark.name.startswith("c10d::")

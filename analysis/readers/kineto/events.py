@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ...intervals import Floats
+from ...intervals import Floats, Ints
 from .arguments import Arguments, Identity
 from .names import PHASES, Role, role_of
 from .repair import DECODE_ERRORS
@@ -66,7 +66,7 @@ class _Memo(dict[Any, int]):
         self[key] = self._compute(key)
         return self[key]
 
-    def of(self, keys: Iterable[Hashable]) -> NDArray[np.int64]:
+    def of(self, keys: Iterable[Hashable]) -> Ints:
         return np.fromiter(map(self.__getitem__, keys), np.int64)
 
 
@@ -105,7 +105,7 @@ class Events:
         if len(self._roles) > _REMEMBERED_NAMES:
             self._roles.clear()
         roles = self._roles.of(map(attrgetter("cat", "name"), events))
-        start, end, unfinished = self._times(events, text, roles)
+        start, end = self._times(events, text, roles)
         for role in map(Role, np.bincount(roles).nonzero()[0].tolist()):
             if role is Role.IGNORED:
                 continue
@@ -118,15 +118,12 @@ class Events:
                     own = at[threads == thread]
                     self.operators[thread].add(start[own], end[own])
             if role is Role.LAUNCH or role >= Role.STEP:
-                chosen = [events[index] for index in at.tolist()]
-                self._add_rows(role, chosen, start[at], end[at], unfinished[at])
+                self._add_rows(role, [events[index] for index in at.tolist()], start[at], end[at])
             elif role is not Role.BLOCKED:
                 self.longest[role].add(start[at], end[at], at, lambda index: events[index].name)
 
-    def _times(
-        self, events: list[TraceEvent], text: bytes, roles: NDArray[np.int64]
-    ) -> tuple[Floats, Floats, NDArray[np.bool_]]:
-        """Starts, ends, and which events never ended. Events without times lose their role."""
+    def _times(self, events: list[TraceEvent], text: bytes, roles: Ints) -> tuple[Floats, Floats]:
+        """Starts and ends. Events without times lose their role."""
         ts = _floats([event.ts for event in events])
         dur = _floats([event.dur for event in events])
         timed = (np.abs(ts) < _LATEST_US) & ~np.isnan(dur) & (roles != 0)
@@ -144,16 +141,9 @@ class Events:
             for index in roles.nonzero()[0].tolist():
                 start[index] = exact[index].ts - reference
         start = np.rint(start * 1000)
-        return start, start + np.rint(np.maximum(dur, 0) * 1000), dur < 0
+        return start, start + np.rint(np.maximum(dur, 0) * 1000)
 
-    def _add_rows(
-        self,
-        role: Role,
-        events: list[TraceEvent],
-        start: Floats,
-        end: Floats,
-        unfinished: NDArray[np.bool_],
-    ) -> None:
+    def _add_rows(self, role: Role, events: list[TraceEvent], start: Floats, end: Floats) -> None:
         rows = np.full(len(events), -1, ROW)
         rows["start"], rows["end"] = start, end
         rows["thread"] = self.threads.of([event.tid for event in events])
@@ -166,17 +156,17 @@ class Events:
             rows["seq"] = _int64([identity.sequence for identity in identities])
         if role is not Role.LAUNCH:
             arguments = _decode_each(Arguments, array, texts)
-            for index in unfinished.nonzero()[0].tolist():
-                arguments[index].finished = False
+            for event, own in zip(events, arguments, strict=True):
+                if event.dur < 0:  # The event never ended.
+                    own.finished = False
             names = [event.name for event in events]
             rows["mark"] = self._marks.of(zip(repeat(int(role)), names, map(_encode, arguments)))
         self._rows[role].append(rows)
 
     def _new_mark(self, key: tuple[int, str, bytes]) -> int:
-        role, name, arguments = key
-        self.marks.append(
-            EventMark(Role(role), name, msgspec.json.decode(arguments, type=Arguments))
-        )
+        role, name, encoded = key
+        arguments = msgspec.json.decode(encoded, type=Arguments)
+        self.marks.append(EventMark(Role(role), name, arguments))
         return len(self.marks) - 1
 
 

@@ -48,9 +48,6 @@ class _Work:
     call: _Request | None = None
 
 
-_Describer = Callable[[_Work], Call]
-
-
 def gloo_collectives(events: Events, job: JobInfo, micros: ToMicroseconds) -> list[Call]:
     annotations, rows = events.rows(Role.GLOO), events.rows(Role.CALL)
     if not len(annotations):
@@ -87,7 +84,8 @@ def gloo_collectives(events: Events, job: JobInfo, micros: ToMicroseconds) -> li
         return describe_once(work.group, work.mark, *([work.call.mark] if work.call else []))
 
     _infer_groups(queued, job, described)
-    return _collectives(works, marks, described)
+    by_call = group_by(works, lambda work: work.call or work).values()
+    return [_collective(parts, described(parts[0]), marks) for parts in by_call]
 
 
 def _call_facts(mark: EventMark) -> tuple[str, int | None, bool, bool]:
@@ -107,7 +105,7 @@ def _call_facts(mark: EventMark) -> tuple[str, int | None, bool, bool]:
     return operation, elements, blocks, has_parts
 
 
-def _infer_groups(works: list[_Work], job: JobInfo, described: _Describer) -> None:
+def _infer_groups(works: list[_Work], job: JobInfo, described: Callable[[_Work], Call]) -> None:
     """Each group has workers of its own, and those of a newer group have higher thread ids."""
     known = {work.lane: group for work in works if (group := described(work).group)}
     known.update((work.lane, work.group) for work in works if work.group)
@@ -185,20 +183,15 @@ def _was_missed(calls: list[_Request], waiting: int, work: _Work, idle_since: fl
     return call.blocks or ignored_for > max(1000.0, 10 * (work.start - following.start))
 
 
-def _collectives(works: list[_Work], marks: list[EventMark], described: _Describer) -> list[Call]:
-    collectives = []
-    for parts in group_by(works, lambda work: work.call or work).values():
-        first, call = parts[0], parts[0].call
-        collective = replace(
-            described(first),
-            start=first.start,
-            end=max(part.end for part in parts),
-            issued=call.start if call else None,
-            lane=first.lane,
-            finished=all(marks[part.mark].arguments.finished is not False for part in parts),
-        )
-        if collective.operation not in POINT_TO_POINT:
-            numbers = [part.sequence for part in parts if part.sequence is not None]
-            collective.sequence = min(numbers, default=None)
-        collectives.append(collective)
-    return collectives
+def _collective(parts: list[_Work], description: Call, marks: list[EventMark]) -> Call:
+    first = parts[0]
+    numbers = [part.sequence for part in parts if part.sequence is not None]
+    return replace(
+        description,
+        start=first.start,
+        end=max(part.end for part in parts),
+        issued=first.call.start if first.call else None,
+        sequence=None if description.operation in POINT_TO_POINT else min(numbers, default=None),
+        lane=first.lane,
+        finished=all(marks[part.mark].arguments.finished is not False for part in parts),
+    )

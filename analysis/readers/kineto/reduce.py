@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from ....common.errors import InputError
 from ...intervals import Floats, Intervals, no_intervals
-from ...summary import Call, NamedSpan, RankSummary, StepSpan
+from ...summary import Call, NamedSpan, RankSummary, SpanKind, StepSpan
 from ..source import CUT_OFF
 from .events import BAD_TIMES, Events, decode_events
 from .gloo import gloo_collectives
@@ -20,10 +20,7 @@ from .skim import Skimmer
 from .stream import LOST_EVENTS, TraceStream
 
 _KEPT_ONE_BY_ONE = (Role.STEP, Role.COLLECTIVE_KERNEL, Role.CALL, Role.NCCL, Role.GLOO)
-_SPAN_KINDS: dict[Role, Literal["host", "compute", "memory"]] = {
-    Role.KERNEL: "compute",
-    Role.MEMORY: "memory",
-}
+_SPAN_KINDS: dict[Role, SpanKind] = {Role.KERNEL: "compute", Role.MEMORY: "memory"}
 
 
 def summarize(path: str) -> RankSummary:
@@ -76,6 +73,8 @@ def _summary_of(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
     collectives = kernel_collectives(events, job, micros) + gloo_collectives(events, job, micros)
     unrecognised = _unrecognised(events, job, collectives)
     collectives = _in_issue_order(collectives, steps, leftover)
+    for span in spans:
+        span.start, span.end = (span.start - origin) / 1000, (span.end - origin) / 1000
     compute = micros(compute)
     if job.metadata and steps and source != "kernels":
         # Our profiler stays alive after its last step, for calls that are still open. One that
@@ -99,15 +98,9 @@ def _summary_of(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
         unrecognised=unrecognised,
         compute=compute,
         compute_source=source,
-        memory=micros(memory),
         phases={name: micros(intervals) for name, intervals in phases.items()},
         left_out=left_out,
-        spans=[
-            NamedSpan(
-                span.kind, span.name, (span.start - origin) / 1000, (span.end - origin) / 1000
-            )
-            for span in spans
-        ],
+        spans=spans,
         metadata=job.metadata,
         warnings=_warnings(events.notes),
     )
@@ -162,11 +155,8 @@ def _in_issue_order(collectives: list[Call], steps: list[StepSpan], leftover: fl
     starts = [step.start for step in steps]
     for collective, time in zip(collectives, when, strict=True):
         from_before = collective.start < first_issued.get(collective.lane, -1.0)
-        if (
-            not from_before
-            and (index := bisect_right(starts, time))
-            and time <= steps[index - 1].end
-        ):
+        index = bisect_right(starts, time)
+        if index and not from_before and time <= steps[index - 1].end:
             collective.step = steps[index - 1].number
     order = sorted(range(len(when)), key=when.__getitem__)
     return [collectives[index] for index in order if when[index] < leftover]

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from ....common.errors import InputError
-from ..source import BROKEN_GZIP, CUT_OFF, NotATraceError, read_text
+from ..source import BROKEN_GZIP, CUT_OFF, read_text
 from .repair import (
     DECODE_ERRORS,
     MAX_DEPTH,
@@ -101,10 +101,10 @@ class TraceStream:
             at_least -= len(parts[-1])
         self._text = b"".join(parts)
 
-    def _read_more(self, what: str, error: type[InputError] = InputError) -> None:
+    def _read_more(self, what: str) -> None:
         if len(self._text) > MAX_PIECE_BYTES:
             limit = f"{MAX_PIECE_BYTES >> 20} MiB"
-            raise error(f"{self._path}: {what} is larger than the limit of {limit}")
+            raise InputError(f"{self._path}: {what} is larger than the limit of {limit}")
         self._read(max(1, len(self._text)))  # Doubling keeps repeated searches linear.
 
     def _read_head(self) -> bool:
@@ -120,7 +120,7 @@ class TraceStream:
         while not (found := _EVENTS_KEY.search(self._text)):
             if self._exhausted:
                 raise self._no_trace()
-            self._read_more('not a profiler trace, or what precedes "traceEvents"', NotATraceError)
+            self._read_more('not a profiler trace, or what precedes "traceEvents"')
         if not self._add_keys(self._text[: found.start()] + b'"traceEvents":null}'):
             self.notes[LOST_KEYS] = 1
         self._text = self._text[found.end() :]
@@ -137,7 +137,7 @@ class TraceStream:
             if self._exhausted:
                 cause = "cut off" if "truncated" in str(error) else "not valid JSON"
                 return InputError(f"{self._path}: {cause}, and no trace events were found in it")
-        return NotATraceError(f'{self._path}: not a profiler trace: it has no "traceEvents" list')
+        return InputError(f'{self._path}: not a profiler trace: it has no "traceEvents" list')
 
     def _too_deep(self) -> InputError:
         return InputError(f"{self._path}: nested deeper than the limit of {MAX_DEPTH} levels")

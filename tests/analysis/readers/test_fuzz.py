@@ -53,7 +53,7 @@ def read_or_refuse(text):
         return None
     assert essence(pickle.loads(pickle.dumps(summary))) == essence(summary)
     assert all(0 <= each.start <= each.end <= summary.duration for each in summary.collectives)
-    for intervals in (summary.compute, summary.memory, *summary.phases.values()):
+    for intervals in (summary.compute, *summary.phases.values()):
         assert np.isfinite(intervals).all() and (np.diff(intervals.ravel()) >= 0).all()
     return summary
 

@@ -31,7 +31,7 @@ def only(events, keys=None):
 
 def test_a_collective_has_the_kernels_time_and_the_annotations_name(either_size):
     assert read(training()).collectives[1] == Call(
-        "all_reduce", 1520, 1670, 1515, 6, 4000, "float32", lane="20", input_bytes=4000
+        "all_reduce", 1520, 1670, 1515, 6, 4000, lane="20", input_bytes=4000
     )
 
 
@@ -58,7 +58,7 @@ def test_stated_metadata_is_used(on_kernel, name, sizes, operation, whole):
     events.append(operator("record_param_comms", 5, 10, **({} if on_kernel else facts)))
     events.append(operator("record_param_comms", 30, 10, **stated("wait", 0, 0)))
     found = only(events)
-    assert (found.operation, found.bytes, found.dtype) == (operation, whole, "bfloat16")
+    assert (found.operation, found.bytes) == (operation, whole)
     assert (found.group, found.group_size, found.sequence) == ("5", 2, 17)
 
 

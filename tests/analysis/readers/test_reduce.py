@@ -32,7 +32,8 @@ def test_a_summary_has_the_steps_and_the_devices_time(either_size):
     assert (summary.rank, summary.world_size, summary.host) == (1, 4, "node7")
     assert summary.steps == [StepSpan(5, 0, 1000), StepSpan(6, 1000, 2000), StepSpan(7, 2000, 3000)]
     assert summary.compute.tolist() == [[200.5, 500.5], [1200.5, 1500.5], [2200.5, 2500.5]]
-    assert (summary.compute_source, length(summary.memory)) == ("kernels", 60)
+    assert summary.compute_source == "kernels"
+    assert length(summary.span_times("memory")[1]) == 60
     assert {span.kind for span in summary.spans} == {"host", "compute", "memory"}
     assert summary.unrecognised is None
 

@@ -11,7 +11,6 @@ import pytest
 from stepwatch.analysis.readers import source
 from stepwatch.analysis.readers.kineto import repair, stream
 from stepwatch.analysis.readers.kineto.reader import read_events
-from stepwatch.analysis.readers.source import NotATraceError
 from stepwatch.common.errors import InputError
 from tests.analysis.readers.traces import (
     START,
@@ -179,20 +178,19 @@ def test_read_events_gives_every_event_repaired(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause", "other_file"),
+    ("text", "cause"),
     [
-        (b"", "is empty", False),
-        (b"step 1: loss 0.5", "not JSON", False),
-        (b"\x1f\x8bjunk junk junk junk", "gzip data is damaged", False),
-        (CLEAN[:50], "cut off", False),
-        (CLEAN[: CLEAN.index(b'"ph"')], "cut off before its first event", False),
-        (b'{"traceEvents": []}', "has no events", False),
-        (b'{"learning_rate": 0.1}', 'no "traceEvents"', True),
-        (b'{"traceEvents": 5}', 'no "traceEvents"', True),
-        (b'[{"loss": 1}]', 'no "traceEvents"', True),
+        (b"", "is empty"),
+        (b"step 1: loss 0.5", "not JSON"),
+        (b"\x1f\x8bjunk junk junk junk", "gzip data is damaged"),
+        (CLEAN[:50], "cut off"),
+        (CLEAN[: CLEAN.index(b'"ph"')], "cut off before its first event"),
+        (b'{"traceEvents": []}', "has no events"),
+        (b'{"learning_rate": 0.1}', 'no "traceEvents"'),
+        (b'{"traceEvents": 5}', 'no "traceEvents"'),
+        (b'[{"loss": 1}]', 'no "traceEvents"'),
     ],
 )
-def test_an_unusable_file_is_named_with_the_cause(text, cause, other_file):
-    with pytest.raises(InputError, match=f"^bad.json: .*{cause}") as raised:
+def test_an_unusable_file_is_named_with_the_cause(text, cause):
+    with pytest.raises(InputError, match=f"^bad.json: .*{cause}"):
         read_bytes(text, "bad.json")
-    assert isinstance(raised.value, NotATraceError) == other_file
