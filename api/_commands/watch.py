@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from stepwatch.common.errors import InputError
 from stepwatch.reports.terminal.console import Terminal
 from stepwatch.reports.terminal.follower import Follower, Sight
-from stepwatch.reports.terminal.lines import print_lines
-from stepwatch.reports.terminal.screen import show_screen
+from stepwatch.reports.terminal.live import print_lines, show_screen
 
 _TERMINAL_SECONDS = 1.0
 _PIPE_SECONDS = 5.0

@@ -17,18 +17,14 @@ def database_bytes(analysis: Analysis) -> bytes:
         with closing(sqlite3.connect(path)) as database:
             database.execute("PRAGMA journal_mode = OFF")
             database.execute("PRAGMA synchronous = OFF")
-            _fill(database, analysis)
+            database.execute(f"PRAGMA user_version = {analysis.format:d}")
+            database.execute("CREATE TABLE meta (format INTEGER)")
+            database.execute("INSERT INTO meta VALUES (?)", [analysis.format])
+            for table in TABLES:
+                # Only our own names become SQL. Everything from a trace is a bound value.
+                columns = [f"{name} {sql_type}" for name, sql_type in table.header().items()]
+                database.execute(f"CREATE TABLE {table.name} ({', '.join(columns)})")
+                insert = f"INSERT INTO {table.name} VALUES ({', '.join('?' * len(columns))})"
+                database.executemany(insert, table.rows(analysis))
             database.commit()
         return path.read_bytes()
-
-
-def _fill(database: sqlite3.Connection, analysis: Analysis) -> None:
-    database.execute(f"PRAGMA user_version = {analysis.format:d}")
-    database.execute("CREATE TABLE meta (format INTEGER)")
-    database.execute("INSERT INTO meta VALUES (?)", [analysis.format])
-    for table in TABLES:
-        # Only our own names become SQL. Everything from a trace is a bound value.
-        columns = ", ".join(f"{name} {sql_type}" for name, sql_type in table.header().items())
-        database.execute(f"CREATE TABLE {table.name} ({columns})")
-        places = ", ".join("?" * len(table.header()))
-        database.executemany(f"INSERT INTO {table.name} VALUES ({places})", table.rows(analysis))

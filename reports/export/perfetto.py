@@ -4,8 +4,6 @@ Events pass through in batches, so the size of the traces does not matter. Each 
 processes, threads and flow ids of its own, since the files' numbers collide.
 """
 
-from __future__ import annotations
-
 import itertools
 import tempfile
 import zlib
@@ -44,43 +42,50 @@ def write_perfetto(
         opener: Callable[[Path, str], Any] = igzip.open if name.endswith(".gz") else open
         with opener(path, "wb") as file:
             file.write(b'{"format":%d,"displayTimeUnit":"ms","traceEvents":[' % analysis.format)
-            batches = filter(None, _Merger(traces).batches(analysis, progress))
+            batches = filter(None, _batches(analysis, traces, progress))
             for place, batch in enumerate(batches):
                 file.write((b",\n" if place else b"\n") + msgspec.json.encode(batch)[1:-1])
             file.write(b"\n]}\n")
         folder.put_file(name, path)
 
 
-class _Merger:
-    def __init__(self, traces: Iterable[str]) -> None:
-        self._addresses = {url_without_credentials(each): each for each in traces}
-        self._numbers = itertools.count(_COLLECTIVES_PID + 1)
-        self._end_us = 0.0
+def _batches(
+    analysis: Analysis, traces: Iterable[str], progress: Callable[[int, int], object] | None
+) -> Iterator[list[Event]]:
+    """Windows follow one another, whatever time lay between them."""
+    addresses = {url_without_credentials(each): each for each in traces}
+    numbers = itertools.count(_COLLECTIVES_PID + 1)
+    done, total = 0, sum(len(window.ranks) for window in analysis.windows)
+    # A rank keeps its tracks from one window to the next.
+    tracks: dict[tuple[str | None, int], _Tracks] = {}
+    for index, window in enumerate(analysis.windows):
+        start_us = round(max((own.end_us for own in tracks.values()), default=0)) + LEAD_US
+        yield _collectives(window, start_us, numbers)
+        for rank in window.ranks:
+            own = tracks.setdefault((window.run_id, rank.rank), _Tracks(rank, numbers))
+            address = addresses.get(rank.source, rank.source)
+            for events in reader_of(address).read_events(address):
+                yield own.move(events, index, start_us, rank.shift_us)
+            done += 1
+            if progress:
+                progress(done, total)
+    yield _process_labels(_COLLECTIVES_PID, "stepwatch: costliest collectives")
+    yield from (own.labels() for own in tracks.values())
 
-    def batches(
-        self, analysis: Analysis, progress: Callable[[int, int], object] | None
-    ) -> Iterator[list[Event]]:
-        """Windows follow one another, whatever time lay between them."""
-        done, total = 0, sum(len(window.ranks) for window in analysis.windows)
-        # A rank keeps its tracks from one window to the next.
-        tracks: dict[tuple[str | None, int], _Tracks] = {}
-        for index, window in enumerate(analysis.windows):
-            start_us = round(self._end_us) + LEAD_US
-            yield _collectives(window, start_us, self._numbers)
-            for rank in window.ranks:
-                own = tracks.setdefault((window.run_id, rank.rank), _Tracks(rank, self._numbers))
-                address = self._addresses.get(rank.source, rank.source)
-                for events in reader_of(address).read_events(address):
-                    yield self._move(events, own, index, start_us, rank.shift_us)
-                done += 1
-                if progress:
-                    progress(done, total)
-        yield _process_labels(_COLLECTIVES_PID, "stepwatch: costliest collectives")
-        for own in tracks.values():
-            yield own.labels()
 
-    def _move(
-        self, events: list[Event], tracks: _Tracks, window: int, start_us: float, shift_us: float
+class _Tracks:
+    """One rank's processes and threads under new numbers, and what to call them."""
+
+    def __init__(self, rank: RankResult, numbers: Iterator[int]) -> None:
+        self.end_us = 0.0
+        self._rank = rank
+        self._numbers = numbers
+        self._processes: dict[str, int] = {}
+        self._threads: dict[tuple[str, str], tuple[int, int]] = {}
+        self._names: dict[tuple[str, ...], str] = {}
+
+    def move(
+        self, events: list[Event], window: int, start_us: float, shift_us: float
     ) -> list[Event]:
         moved = []
         earliest = start_us - LEAD_US
@@ -88,7 +93,7 @@ class _Merger:
         shift_us = round(shift_us, 3)
         for event in events:
             if event.get("ph") == "M":
-                tracks.learn(event)
+                self._learn(event)
                 continue
             time, length = _number(event.get("ts")), _number(event.get("dur"))
             if time is None:
@@ -100,26 +105,15 @@ class _Merger:
             event["ts"] = max(time, earliest)
             if length is not None:
                 event["dur"] = length if time >= earliest else round(end - earliest, 3)
-            self._end_us = max(self._end_us, end)
-            event["pid"], event["tid"] = tracks.place(event)
+            self.end_us = max(self.end_us, end)
+            event["pid"], event["tid"] = self._place(event)
             for key in ("id", "bind_id"):
                 if key in event:
-                    event[key] = _own_id(window, tracks.rank.rank, event[key])
+                    event[key] = _own_id(window, self._rank.rank, event[key])
             moved.append(event)
         return moved
 
-
-class _Tracks:
-    """One rank's processes and threads under new numbers, and what to call them."""
-
-    def __init__(self, rank: RankResult, numbers: Iterator[int]) -> None:
-        self.rank = rank
-        self._numbers = numbers
-        self._processes: dict[str, int] = {}
-        self._threads: dict[tuple[str, str], tuple[int, int]] = {}
-        self._names: dict[tuple[str, ...], str] = {}
-
-    def place(self, event: Event) -> tuple[int, int]:
+    def _place(self, event: Event) -> tuple[int, int]:
         key = pid, _ = str(event.get("pid")), str(event.get("tid"))
         if key not in self._threads:
             if pid not in self._processes:
@@ -127,7 +121,7 @@ class _Tracks:
             self._threads[key] = self._processes[pid], next(self._numbers)
         return self._threads[key]
 
-    def learn(self, event: Event) -> None:
+    def _learn(self, event: Event) -> None:
         kind, args, pid = event.get("name"), event.get("args"), str(event.get("pid"))
         if not isinstance(args, dict):
             return
@@ -139,11 +133,11 @@ class _Tracks:
             self._names[pid, str(event.get("tid"))] = str(args["name"])
 
     def labels(self) -> list[Event]:
-        host = f" on {self.rank.host}" if self.rank.host else ""
+        host = f" on {self._rank.host}" if self._rank.host else ""
         labels = []
         for old, pid in self._processes.items():
             name = self._names.get((old,), old or "profiler")
-            labels += _process_labels(pid, f"rank {self.rank.rank}{host}: {name}")
+            labels += _process_labels(pid, f"rank {self._rank.rank}{host}: {name}")
         for key, (pid, tid) in self._threads.items():
             args = {"name": self._names.get(key, key[1] or "profiler")}
             labels.append({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": args})

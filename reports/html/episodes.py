@@ -65,11 +65,8 @@ def _settle_open_ends(episodes: list[Episode], record: RunRecord) -> None:
         earlier.recovered = True
     last, end = episodes[-1], record.end
     # The steps before the stall, and the culprit's own, can be logged after its alert.
-    stepped_on = any(
-        pace.train_step > (last.train_step or 0) + 1 and pace.time > last.until
-        for pace in record.of_type(PaceEvent)[-1:]
-    )
-    if stepped_on or (end and end.state == "finished"):
-        last.recovered = True
+    for pace in record.of_type(PaceEvent)[-1:]:
+        last.recovered |= pace.train_step > (last.train_step or 0) + 1 and pace.time > last.until
+    last.recovered |= end is not None and end.state == "finished"
     if not last.recovered:
         last.until = max(last.until, end.time if end else record.stamp.time if record.stamp else 0)

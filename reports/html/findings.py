@@ -43,17 +43,17 @@ def findings(
     windows: list[Window],
 ) -> list[Card]:
     """Never empty. `windows` has the most telling one first."""
-    found = _of_run(record, outcome, episodes) if record and outcome else []
-    if windows:
-        found.append(of_window(windows[0]))
-    if record and outcome and all(each.level in ("good", "note") for each in found):
-        found.insert(0, _uneventful(record, outcome))
+    found = [_of_window(window) for window in windows[:1]]
+    if record and outcome:
+        found[:0] = _of_run(record, outcome, episodes)
+        if all(each.level in ("good", "note") for each in found):
+            found.insert(0, _uneventful(record, outcome))
     if not found:
         found.append(Card("note", "Run", "This run has no step times and no analysed profile"))
     return sorted(found, key=lambda each: (_LEVELS.index(each.level), -each.cost))
 
 
-def of_window(window: Window) -> Card:
+def _of_window(window: Window) -> Card:
     verdict = window.verdict
     levels: dict[str, Level] = {"healthy": "good", "unknown": "note"}
     saving = ""
@@ -104,24 +104,18 @@ def _bad_ending(record: RunRecord, outcome: Condition) -> Card | None:
 
 
 def _stuck(episode: Episode, outcome: Condition) -> Card:
-    ongoing = outcome in ("running", "stalled", "frozen")
     lasted = duration(episode.seconds)
-    headline = (
-        f"{_blamed(episode, 'has stalled', 'have stalled')} for {lasted}"
-        if ongoing
-        else f"{_blamed(episode, 'stalled', 'stalled')}, and it never recovered"
-    )
-    finding = _of_stall("critical", headline, episode)
-    if not ongoing:
-        finding.evidence.append(f"The job ended at least {lasted} into the stall.")
+    if outcome in ("running", "stalled", "frozen"):
+        return _of_stall("critical", f"{_blamed(episode, ongoing=True)} for {lasted}", episode)
+    finding = _of_stall("critical", f"{_blamed(episode)}, and it never recovered", episode)
+    finding.evidence.append(f"The job ended at least {lasted} into the stall.")
     return finding
 
 
 def _recovered(episodes: list[Episode], wall: float | None) -> Card:
     longest = max(episodes, key=lambda episode: episode.seconds)
     lost = sum(episode.seconds for episode in episodes)
-    headline = f"{_blamed(longest, 'stalled', 'stalled')} for {duration(longest.seconds)}"
-    finding = _of_stall("warning", headline, longest)
+    finding = _of_stall("warning", f"{_blamed(longest)} for {duration(longest.seconds)}", longest)
     finding.cost = min(lost / wall, 1) if wall else 0
     what = "It recovered, and" if len(episodes) == 1 else f"The run's {len(episodes):,} stalls"
     share = f", {finding.cost:.1%} of the run" if wall else ""
@@ -129,12 +123,11 @@ def _recovered(episodes: list[Episode], wall: float | None) -> Card:
     return finding
 
 
-def _blamed(episode: Episode, one: str, many: str) -> str:
+def _blamed(episode: Episode, ongoing: bool = False) -> str:
     culprits = episode.report.culprits if episode.report else ()
-    if not culprits:
-        return f"The job {one}{_at(episode.train_step)}"
-    verb = one if len(culprits) == 1 else many
-    return f"{_capitalised(rank_list(culprits))} {verb} the job{_at(episode.train_step)}"
+    verb = ("have stalled" if culprits[1:] else "has stalled") if ongoing else "stalled"
+    who = f"{_capitalised(rank_list(culprits))} {verb} the job" if culprits else f"The job {verb}"
+    return who + _at(episode.train_step)
 
 
 def _of_stall(level: Level, headline: str, episode: Episode) -> Card:
@@ -151,9 +144,8 @@ def _of_alert(event: FindingEvent) -> Card:
     seen = event.evidence if event.headline else event.message
     evidence = _sentences(seen, f"found{_at(event.train_step)}")
     headline = _capitalised(event.headline or general).removesuffix(".")
-    return Card(
-        "warning", source, headline, evidence, _sentences(event.advice), event.cost_share or 0
-    )
+    advice = _sentences(event.advice)
+    return Card("warning", source, headline, evidence, advice, event.cost_share or 0)
 
 
 def _uneventful(record: RunRecord, outcome: Condition) -> Card:

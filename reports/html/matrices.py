@@ -37,13 +37,11 @@ def wait_matrix(window: Window) -> dict[str, Any] | None:
         return None
     ranks = [rank.rank for rank in window.ranks] + [wait.waiter for wait in window.waits]
     waiters = _Axis(ranks)
-    causes = sorted({*ranks, *caused})
-    if len(causes) > MOST_CAUSES:
+    everyone = causes = sorted({*ranks, *caused})
+    if len(everyone) > MOST_CAUSES:
         causes = sorted(caused, key=lambda rank: -caused[rank])[: MOST_CAUSES - 1]
     rows = {rank: row for row, rank in enumerate(causes)}
-    labels = [str(rank) for rank in causes] + (
-        ["others"] if {*ranks, *caused} - rows.keys() else []
-    )
+    labels = [str(rank) for rank in causes] + (["others"] if len(causes) < len(everyone) else [])
     cells = [[0.0] * len(waiters.labels) for _ in labels]
     for wait in window.waits:
         column = waiters.place(wait.waiter)

@@ -113,13 +113,11 @@ def time_spent(record: RunRecord) -> list[Share]:
 
 
 def _run_tiles(record: RunRecord, episodes: list[Episode]) -> list[Tile]:
-    found = []
     progress, end = record.progress, record.end
+    name, done, total = "Steps", last_step(record), progress.train_steps if progress else None
     if progress and progress.stage != "fit":
-        found.append(Tile("Batches", f"{progress.step:,}", _out_of(progress.steps)))
-    elif (step := last_step(record)) is not None:
-        total = progress.train_steps if progress else None
-        found.append(Tile("Steps", f"{step:,}", _out_of(total)))
+        name, done, total = "Batches", progress.step, progress.steps
+    found = [] if done is None else [Tile(name, f"{done:,}", f"of {total:,}" if total else "")]
     if (wall := wall_seconds(record)) is not None:
         share = end.productive_share if end else None
         productive = "" if share is None else f"{share:.0%} productive"
@@ -149,7 +147,3 @@ def _window_tiles(window: Window, alone: bool) -> list[Tile]:
         waiting = sum(rank.exposed_wait_us or 0 for rank in ranks)
         found.append(Tile("Waiting for ranks", f"{waiting / whole:.0%}", "of profiled time"))
     return found
-
-
-def _out_of(total: int | None) -> str:
-    return f"of {total:,}" if total else ""

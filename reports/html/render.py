@@ -9,7 +9,7 @@ import jinja2
 import msgspec
 
 from ...common import formatting
-from ...formats.analysis import Analysis, Window
+from ...formats.analysis import Analysis
 from ...formats.version import FORMAT, VERSION
 from ..load.run_record import RunRecord
 from .assets import pack, plotly_packed, source
@@ -18,7 +18,7 @@ from .findings import findings
 from .overview import facts, outcome, tiles, time_spent
 from .stall_view import rank_rows, stall_views
 from .step_chart import step_chart
-from .window_view import choose_windows, window_view
+from .window_view import WindowView, choose_windows
 
 MOST_BYTES = 4_900_000
 _MOST_NOTES = 20
@@ -29,25 +29,24 @@ def render(record: RunRecord | None, analysis: Analysis | None, title: str) -> t
     windows = analysis.windows if analysis else []
     episodes = stall_episodes(record) if record else []
     ended = outcome(record) if record else None
-    start = record.start if record else None
     chosen = choose_windows(windows)
     found = findings(record, ended, episodes, chosen)
     steps = step_chart(record, episodes) if record else None
-    views = [window_view(window, windows.index(window)) for window in chosen]
+    views = [WindowView(window, windows.index(window)) for window in chosen]
     content: dict[str, Any] = {
         "title": title,
         "outcome": ended,
         "findings": found,
         "facts": facts(record, windows),
         "tiles": tiles(record, episodes, chosen),
-        "several_ranks": bool(start and (start.world_size or 1) > 1),
+        "several_ranks": bool(record and record.start and (record.start.world_size or 1) > 1),
         "steps": steps,
         "time_spent": time_spent(record) if record else [],
         "ranks": rank_rows(record.ranks) if record else None,
         "stall_count": len(episodes),
         "dumps": record.stack_dumps if record else {},
         "window_count": len(windows),
-        "notes": _notes(record, analysis, windows),
+        "notes": _notes(record, analysis),
     }
     stalls = stall_views(episodes)
     while True:
@@ -67,13 +66,13 @@ def render(record: RunRecord | None, analysis: Analysis | None, title: str) -> t
         views, stalls = views[: (len(views) + 1) // 2], stalls[len(stalls) // 2 :]
 
 
-def _notes(record: RunRecord | None, analysis: Analysis | None, windows: list[Window]) -> list[str]:
+def _notes(record: RunRecord | None, analysis: Analysis | None) -> list[str]:
     notes = list(record.notes) if record else []
     if analysis:
         notes += [f"Could not read {file.path}: {file.reason}" for file in analysis.unreadable]
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"And {len(notes) - _MOST_NOTES:,} more like these."]
-    if record and record.trace_folders and not windows:
+    if record and record.trace_folders and not (analysis and analysis.windows):
         notes.append("This run has traces. `stepwatch report` on its folder adds their analysis.")
     if record and record.other_runs:
         newest = ", ".join(record.other_runs[-5:])

@@ -1,7 +1,7 @@
 """Stalls and ranks for the page, with equal ranks on one row so that 1,024 stay readable."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...formats.stall_report import TRAINING_THREAD, Frame, RankState, Stack, StallReport
 from ...formats.stored import RankPace
@@ -29,45 +29,44 @@ class Frames(NamedTuple):
     is_library: bool
 
 
-class StackView(NamedTuple):
-    stack: Stack
-    parts: list[Frames]
-    left_out: int
-    is_open: bool
+class StackView:
+    def __init__(self, stack: Stack, report: StallReport) -> None:
+        frames = stack.frames[-_MOST_FRAMES:]
+        self.stack = stack
+        self.left_out = len(stack.frames) - len(frames)
+        self.parts: list[Frames] = []
+        for place, frame in enumerate(frames):
+            is_library = bool(_LIBRARY.search(frame.file))
+            kind = (is_library and place < len(frames) - 2, is_library)
+            if not self.parts or self.parts[-1][1:] != kind:
+                self.parts.append(Frames([], *kind))
+            self.parts[-1].frames.append(frame)
+        blamed = stack.thread == TRAINING_THREAD and bool({*report.culprits} & {*stack.ranks})
+        self.is_open = stack is report.stacks[0] or (blamed and len(report.culprits) <= 2)
 
 
-class StallView(NamedTuple):
-    episode: Episode
-    rows: list[Row]
-    stacks: list[StackView]
-    is_cut: bool
-    is_open: bool
-
-
-class RankRows(NamedTuple):
-    shown: list[RankPace]
-    total: int
-    most_work: float
+class StallView:
+    def __init__(self, episode: Episode, is_open: bool) -> None:
+        self.episode, self.is_open = episode, is_open
+        report = episode.report
+        rows = _rows(report) if report else []
+        self.rows = rows[:_MOST_ROWS]
+        self.stacks = [StackView(s, report) for s in report.stacks[:_MOST_STACKS]] if report else []
+        self.is_cut = len(rows) > _MOST_ROWS or bool(report and report.stacks[_MOST_STACKS:])
 
 
 def stall_views(episodes: list[Episode]) -> list[StallView]:
     """The newest stalls, oldest first."""
-    newest, views = episodes[-MOST_STALL_REPORTS:], []
+    newest = episodes[-MOST_STALL_REPORTS:]
     worst = max(newest, key=lambda each: (not each.recovered, each.seconds), default=None)
-    for episode in newest:
-        report = episode.report
-        rows = _rows(report) if report else []
-        stacks = [_stack_view(s, report) for s in report.stacks[:_MOST_STACKS]] if report else []
-        is_cut = len(rows) > _MOST_ROWS or bool(report and report.stacks[_MOST_STACKS:])
-        views.append(StallView(episode, rows[:_MOST_ROWS], stacks, is_cut, episode is worst))
-    return views
+    return [StallView(episode, is_open=episode is worst) for episode in newest]
 
 
-def rank_rows(ranks: list[RankPace]) -> RankRows | None:
+def rank_rows(ranks: list[RankPace]) -> dict[str, Any] | None:
     if len(ranks) < 2 or all(rank.own_seconds is None for rank in ranks):
         return None
-    shown = notable_ranks(ranks, 8)
-    return RankRows(shown, len(ranks), max(rank.own_seconds or 0 for rank in ranks) or 1)
+    most_work = max(rank.own_seconds or 0 for rank in ranks) or 1
+    return {"shown": notable_ranks(ranks, 8), "total": len(ranks), "most_work": most_work}
 
 
 def _rows(report: StallReport) -> list[Row]:
@@ -79,17 +78,3 @@ def _rows(report: StallReport) -> list[Row]:
         key = (blamed, state.activity, state.note, *where)
         rows.setdefault(key, Row([], state, blamed)).ranks.append(state.rank)
     return sorted(rows.values(), key=lambda row: (not row.is_culprit, -len(row.ranks)))
-
-
-def _stack_view(stack: Stack, report: StallReport) -> StackView:
-    frames = stack.frames[-_MOST_FRAMES:]
-    parts: list[Frames] = []
-    for place, frame in enumerate(frames):
-        is_library = bool(_LIBRARY.search(frame.file))
-        kind = (is_library and place < len(frames) - 2, is_library)
-        if not parts or parts[-1][1:] != kind:
-            parts.append(Frames([], *kind))
-        parts[-1].frames.append(frame)
-    blamed = stack.thread == TRAINING_THREAD and not set(report.culprits).isdisjoint(stack.ranks)
-    is_open = stack is report.stacks[0] or (blamed and len(report.culprits) <= 2)
-    return StackView(stack, parts, len(stack.frames) - len(frames), is_open)

@@ -3,10 +3,11 @@
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import islice
 from typing import TypeVar
 
 from ...common.errors import InputError
@@ -139,21 +140,16 @@ def read_run(folder: RunFolder, run_id: str | None = None) -> RunRecord:
     record.trace_folders = [f"traces/{name}" for name in traces]
     _add_events(record)
     _add_stall_reports(record)
-    for name in _places(record, "progress.json"):
-        with _noting_damage(record.notes):
-            progress, stamp = read_progress(folder, name)
-            if stamp.run_id == run_id:
-                record.progress, record.stamp = progress, stamp
-    for name in _places(record, "ranks.json"):
-        with _noting_damage(record.notes):
-            if (ranks := read_file(folder, name, Ranks)).run_id == run_id:
-                record.ranks = ranks.ranks
-    for name in _places(record, "analysis.json"):
-        with _noting_damage(record.notes):
-            analysis = read_file(folder, name, Analysis)
-            analysis.windows = [each for each in analysis.windows if each.run_id == run_id]
-            if analysis.windows and record.analysis is None:
-                record.analysis = analysis
+    for progress, stamp in _copies(record, "progress.json", read_progress):
+        if stamp.run_id == run_id:
+            record.progress, record.stamp = progress, stamp
+    for ranks in _copies(record, "ranks.json", partial(read_file, shape=Ranks)):
+        if ranks.run_id == run_id:
+            record.ranks = ranks.ranks
+    for analysis in _copies(record, "analysis.json", partial(read_file, shape=Analysis)):
+        analysis.windows = [each for each in analysis.windows if each.run_id == run_id]
+        if analysis.windows and record.analysis is None:
+            record.analysis = analysis
     return record
 
 
@@ -168,15 +164,15 @@ def _trained(folder: RunFolder, run_id: str) -> bool:
     return start is None or start.stage == "fit"
 
 
-def _places(record: RunRecord, name: str) -> list[str]:
-    """Where this run's copy of a file can be: in place, or where a later run moved it."""
-    later = (
-        f"earlier/{each}/{name}"
-        for each in record.folder.names("earlier")
-        if each > f"before-{record.run_id}"
-    )
-    moved = next(filter(record.folder.exists, later), None)
-    return [name] + ([moved] if moved else [])
+def _copies(
+    record: RunRecord, name: str, read: Callable[[RunFolder, str], _Content]
+) -> Iterator[_Content]:
+    """What can be this run's copy of a file: in place, or where a later run moved it."""
+    later = (each for each in record.folder.names("earlier") if each > f"before-{record.run_id}")
+    moved = filter(record.folder.exists, (f"earlier/{each}/{name}" for each in later))
+    for place in (name, *islice(moved, 1)):
+        with _noting_damage(record.notes):
+            yield read(record.folder, place)
 
 
 @contextmanager

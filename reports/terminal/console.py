@@ -12,7 +12,6 @@ from ...common.formatting import printable
 
 Cell = str | Text
 Rows = Iterable[Sequence[Cell]]
-UNKNOWN = "-"
 # Nothing is wrapped or cut in a pipe or a file.
 UNBOUNDED_WIDTH = 10_000
 # A large job gets its most telling rows. The JSON holds all of them.
@@ -30,7 +29,7 @@ def flagged(text: str, stands_out: bool) -> Text:
 
 
 def known(value: float | None, show: Callable[[float], str] = str) -> str:
-    return UNKNOWN if value is None else show(value)
+    return "-" if value is None else show(value)
 
 
 def rate(value: float) -> str:

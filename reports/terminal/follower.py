@@ -109,9 +109,8 @@ class Follower:
             with suppress(OSError, InputError):
                 verdicts = read_run(self._folder, self._stamp.run_id).of_kind("culprit")
                 if verdicts and (culprit := verdicts[-1]).time > self._stamp.time:
-                    self._verdict_of_others = (
-                        Alert("culprit", culprit.message, culprit.train_step or 0),
-                    )
+                    alert = Alert("culprit", culprit.message, culprit.train_step or 0)
+                    self._verdict_of_others = (alert,)
         return self._verdict_of_others
 
 

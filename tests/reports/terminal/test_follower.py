@@ -7,8 +7,7 @@ import pytest
 
 from stepwatch.common.processes import pid_namespace
 from stepwatch.reports.terminal.follower import Follower
-from stepwatch.reports.terminal.lines import news
-from stepwatch.reports.terminal.wording import health
+from stepwatch.reports.terminal.live import health, news
 from tests.reports.made_up import BEGAN, LATER_RUN, RUN, MadeUpRun
 from tests.support.clock import FakeClock
 

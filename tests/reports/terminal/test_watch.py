@@ -9,7 +9,7 @@ from rich.console import Console
 from stepwatch import Alert
 from stepwatch._cli import main
 from stepwatch.reports.terminal.follower import Follower
-from stepwatch.reports.terminal.screen import show_screen
+from stepwatch.reports.terminal.live import show_screen
 from tests.reports.made_up import LATER_RUN, RUN, MadeUpRun
 from tests.support.ranks import Process
 from tests.support.waiting import wait_until
