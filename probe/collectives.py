@@ -15,7 +15,7 @@ from ..analysis.metrics.traffic import bus_factor
 from ..formats.probe import CollectivePoint
 from .job import ProbeJob
 from .sizes import doubling
-from .spread import Spread
+from .spread import spread
 
 OPERATIONS = ("all_reduce", "all_gather", "broadcast")
 SMALLEST_BYTES = 1024
@@ -43,10 +43,10 @@ def _measure(job: ProbeJob, op: str, size: int, seconds: float) -> CollectivePoi
     once = job.longest(job.time(call))
     repeats = min(max(int(seconds / BLOCKS / once), 1), MOST_REPEATS)
     # The slowest rank counts: a broadcast's root returns before the data has arrived.
-    spread = Spread.of([job.longest(job.time(call, repeats)) for _ in range(BLOCKS)])
-    algbw = spread.billions_per_second(size)
+    times = [job.longest(job.time(call, repeats)) for _ in range(BLOCKS)]
+    median_us, iqr_us, algbw = spread(times, size)
     busbw = algbw * bus_factor(op, job.world_size)
-    return CollectivePoint(op, size, repeats * BLOCKS, *spread, algbw, busbw)
+    return CollectivePoint(op, size, repeats * BLOCKS, median_us, iqr_us, algbw, busbw)
 
 
 def _prepare(job: ProbeJob, op: str, size: int) -> tuple[Callable[[], object], int]:

@@ -88,9 +88,8 @@ def link_findings(links: Sequence[LinkSpeed], hosts: Sequence[str]) -> list[Outl
         link = min((entry[0] for entry in evidence), key=lambda x: x.src)
         src, dst = (f"rank {rank} on {hosts[rank]}" for rank in (link.src, link.dst))
         ends = f"between {src} and {dst}" if len(evidence) > 1 else f"from {src} to {dst}"
-        findings.append(
-            _link_finding("link", [link.src, link.dst], f"the link {ends} runs", evidence)
-        )
+        subject = f"the link {ends} runs"
+        findings.append(_link_finding("link", [link.src, link.dst], subject, evidence))
     return sorted(findings, key=lambda finding: finding.share)
 
 

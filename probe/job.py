@@ -1,21 +1,17 @@
 """The probe's view of the job it runs in: one process alone, or the ranks of a process group."""
 
-from __future__ import annotations
-
 import math
 import os
-import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from ..common.cores import usable_cores
 from ..common.errors import InputError
 from ..common.grouping import group_by
 
@@ -58,17 +54,12 @@ class ProbeJob:
         return (self.clock() - start) / repeats
 
 
-@dataclass(frozen=True)
-class Seat:
+class Seat(NamedTuple):
     """Where a rank runs."""
 
     host: str
     cores: frozenset[int]
     threads: int
-
-    @classmethod
-    def here(cls) -> Seat:
-        return cls(socket.gethostname(), frozenset(usable_cores()), torch.get_num_threads())
 
 
 def take_turns(seats: list[Seat]) -> list[int]:

@@ -1,12 +1,14 @@
 """The order of a probe's measurements, and how they share its time."""
 
 import math
+import socket
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 
+from ..common.cores import usable_cores
 from ..formats.probe import LinkSpeed, ProbeResult, RankSpeed
 from .collectives import measure_collectives
 from .findings import link_findings, slow_links, slow_ranks
@@ -37,7 +39,8 @@ def run_probe(
     """
     started = time.perf_counter()
     seconds, largest = job.gather((seconds, largest or DEFAULT_LARGEST[job.device.type]))[0]
-    seats = job.gather(Seat.here())
+    here = Seat(socket.gethostname(), frozenset(usable_cores()), torch.get_num_threads())
+    seats = job.gather(here)
     hosts = [seat.host for seat in seats]
 
     on_stage("memory and matrix products")

@@ -2,10 +2,11 @@
 
 import statistics
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from ..common.formatting import duration, micros
 from ..common.grouping import group_by
-from ..formats.probe import CollectivePoint, MatmulPoint, MemoryPoint, ProbeResult
+from ..formats.probe import CollectivePoint, MatmulPoint, MemoryPoint, ProbeResult, RankSpeed
 from ..reports.terminal.console import (
     MOST_MATRIX_RANKS,
     MOST_ROWS,
@@ -38,19 +39,19 @@ def _with_spread(value: float, point: MemoryPoint | MatmulPoint | CollectivePoin
     return f"{rate(value)} {f'±{point.iqr_us / point.median_us / 2:.0%}':>4}"
 
 
-def _telling_ranks(result: ProbeResult, most: int) -> list[int]:
-    """The ranks that stand out, then the slowest."""
+def _telling_ranks(result: ProbeResult, most: int) -> tuple[list[RankSpeed], str]:
+    """The ranks to show, and the note on those that are left out."""
     named = {rank for finding in result.findings for rank in finding.ranks}
     ranks = sorted(
         result.ranks, key=lambda each: (each.rank not in named, max(each.matmul_rounds_gflop_per_s))
     )
-    return sorted(each.rank for each in ranks[:most])
+    shown = sorted(ranks[:most], key=lambda each: each.rank)
+    return shown, shown_of(len(shown), result.world_size, "those that stand out, then the slowest")
 
 
 def _sweeps(console: Terminal, result: ProbeResult) -> None:
-    shown = [result.ranks[rank] for rank in _telling_ranks(result, 4)]
+    shown, note = _telling_ranks(result, 4)
     header = ["size", *(f"rank {each.rank}" for each in shown)]
-    note = shown_of(len(shown), result.world_size, "those that stand out, then the slowest")
     memory = (
         [_binary_size(points[0].bytes), *(_with_spread(p.gb_per_s, p) for p in points)]
         for points in zip(*(each.memory for each in shown), strict=True)
@@ -70,7 +71,7 @@ def _ranks(console: Terminal, result: ProbeResult) -> None:
     def usual_and_best(speeds: Sequence[float]) -> str:
         return f"{rate(statistics.median(speeds))} ({rate(max(speeds))})"
 
-    shown = [result.ranks[rank] for rank in _telling_ranks(result, MOST_ROWS)]
+    shown, note = _telling_ranks(result, MOST_ROWS)
     rows: Rows = (
         [
             str(each.rank),
@@ -83,24 +84,18 @@ def _ranks(console: Terminal, result: ProbeResult) -> None:
         for each in shown
     )
     header = ["rank", "host", "device", "threads", "memory GB/s", "GFLOP/s"]
-    note = shown_of(len(shown), result.world_size, "those that stand out, then the slowest")
     title = "Ranks at the largest size: median round (best round)"
     console.table(title, header, rows, names=3, note=note)
 
 
 def _collectives(console: Terminal, result: ProbeResult) -> None:
     curves = group_by(result.collectives, lambda point: point.op)
-    longest = max(curves.values(), key=len, default=[])
-    rows = []
-    for place, sized in enumerate(longest):
-        row = [_binary_size(sized.bytes)]
-        for curve in curves.values():
-            if place < len(curve):
-                point = curve[place]
-                row += [micros(point.median_us), _with_spread(point.busbw_gb_per_s, point)]
-            else:
-                row += [known(None)] * 2
-        rows.append(row)
+    sizes = [_binary_size(point.bytes) for point in max(curves.values(), key=len, default=[])]
+    columns = [sizes]
+    for curve in curves.values():
+        columns.append([micros(point.median_us) for point in curve])
+        columns.append([_with_spread(point.busbw_gb_per_s, point) for point in curve])
+    rows = zip_longest(*columns, fillvalue=known(None))
     header = ["size", *(name for op in curves for name in (op, "bus GB/s"))]
     console.table("Collectives over all ranks: time and bus bandwidth", header, rows)
 

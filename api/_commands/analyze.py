@@ -4,23 +4,17 @@ Whatever only one option needs is imported when that option is used: on small tr
 are most of the run time.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Executor
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from stepwatch.common.errors import InputError
 from stepwatch.common.formatting import printable
 from stepwatch.common.secrets import url_without_credentials
-
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
-    from stepwatch.formats.analysis import Analysis
+from stepwatch.formats.analysis import Analysis
 
 DASK_CONNECT_SECONDS = 10
 
@@ -108,8 +102,6 @@ def _executor(address: str | None) -> Iterator[Executor | None]:
     if address is None:
         yield None
         return
-    from concurrent.futures import CancelledError
-
     try:
         from distributed import Client, KilledWorker
     except ImportError:

@@ -12,7 +12,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 _RANKS = 2
-_PORT_BACKLOG = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _run_ranks(folder: Path) -> int:
     """What torchrun does, but with a store that listens on loopback alone."""
-    listener = socket.create_server(("127.0.0.1", 0), backlog=_PORT_BACKLOG)
+    listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     environment = {
         **os.environ,
