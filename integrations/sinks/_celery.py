@@ -39,22 +39,17 @@ class CelerySink(ClientSink[_Task]):
         return _Task(task.request.id, hidden, settings.result_serializer, task.app, task.request)
 
     def _send(self, target: _Task, progress: Progress) -> None:
-        from celery import states
+        from celery import Celery, states
 
-        if self._client is None:
-            self._client = target.app or _app_for_spawned_rank(target)
-        backend = self._client.backend
+        app = self._client or target.app
+        if app is None:  # A spawned rank has none.
+            url, serializer = target.backend_url, target.serializer
+            app = self._client = Celery(backend=url and url.reveal(), set_as_current=False)
+            app.conf.update(result_serializer=serializer, result_accept_content=[serializer])
+        backend = app.backend
         if target.backend_url is None and backend.as_uri() == "disabled://":
             raise SinkError("CelerySink needs the app to have a result backend")
         # A late update must not replace the task's own result. The rpc backend cannot be asked.
         if backend.persistent and backend.get_state(target.id) in states.READY_STATES:
             return
         backend.store_result(target.id, progress.to_dict(), "PROGRESS", request=target.request)
-
-
-def _app_for_spawned_rank(task: _Task) -> Any:
-    from celery import Celery
-
-    app = Celery(backend=task.backend_url and task.backend_url.reveal(), set_as_current=False)
-    app.conf.update(result_serializer=task.serializer, result_accept_content=[task.serializer])
-    return app

@@ -27,9 +27,7 @@ class MLflowSink(ClientSink[_MLflowRun]):
         if run_id is not None and not (isinstance(run_id, str) and run_id):
             raise ValueError(f"run_id must be the id of an MLflow run or None, not {run_id!r}")
         self._run_id = run_id
-        self._tracking_uri = (
-            None if tracking_uri is None else hide_argument("tracking_uri", tracking_uri)
-        )
+        self._tracking_uri = hide_argument("tracking_uri", tracking_uri)
         super().__init__()
 
     def _find_target(self) -> _MLflowRun | None:

@@ -35,8 +35,10 @@ class Secret:
         raise SinkError(f"${self.variable} is not set")
 
 
-def hide_argument(name: str, value: object) -> Secret:
+def hide_argument(name: str, value: object) -> Secret | None:
     """Unlike other argument errors, this one does not quote the value."""
+    if value is None:
+        return None
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string or None, not a {type(value).__name__}")
     if not value.strip() or not value.strip().isprintable():

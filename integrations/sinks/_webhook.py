@@ -33,12 +33,12 @@ class WebhookSink:
     ) -> None:
         if url is None and not os.environ.get(_URL_VARIABLE):
             raise ValueError(f"WebhookSink needs a url, or ${_URL_VARIABLE}")
-        self._url = Secret(_URL_VARIABLE) if url is None else hide_argument("url", url)
+        self._url = hide_argument("url", url) or Secret(_URL_VARIABLE)
         if not is_web_address(self._url.reveal()):
             raise ValueError(
                 "url must be an http:// or https:// URL (it is not quoted: it may be secret)"
             )
-        self._token = None if token is None else hide_argument("token", token)
+        self._token = hide_argument("token", token)
         if token is None and url is None and os.environ.get(_TOKEN_VARIABLE):
             self._token = Secret(_TOKEN_VARIABLE)
         if ca_file is not None and not os.path.isfile(ca_file):

@@ -1,7 +1,5 @@
 """What steps, epoch turns, validations and checkpoints cost, and so how long the rest takes."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable
 from statistics import median_low

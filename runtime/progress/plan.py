@@ -1,7 +1,5 @@
 """What a run intends to do, and how much of that lies ahead of a place in it."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Where a run stands in its plan. Corrects the plan by what really happens."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
@@ -128,12 +126,11 @@ class PlanTracker:
             # An epoch that is shorter or longer than expected takes nothing from the later ones.
             epoch_step = length if self._epoch_is_over else min(epoch_step, length)
         left = steps_ahead(plan, LoopPosition(train_step, anchor.epoch, epoch_step))
-        train_steps = None if left is None else train_step + left
         rounds_before = self.start.validations
         if plan.validations is None:
             rounds_before = validations_ahead(plan, LoopPosition(), self.start.step)
         done += rounds_before * (val_steps or 0)
-        if left is None or train_steps is None:
+        if left is None:
             return RemainingWork(done, None, train_step, None, plan.epochs)
 
         if plan.validations is not None:
@@ -164,7 +161,7 @@ class PlanTracker:
             step=done,
             steps=steps,
             train_step=train_step,
-            train_steps=train_steps,
+            train_steps=train_step + left,
             epochs=epochs or min(anchor.epoch + 1, plan.epochs or anchor.epoch + 1),
             epochs_left=epochs_left,
             validations_left=rounds,

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +34,11 @@ def sinks_from_environment(
     ]
 
 
+@dataclass(eq=False)
 class ArgoSink:
     """Writes `N/100` to `$ARGO_PROGRESS_FILE`, which the executor of Argo Workflows polls."""
 
-    _written: str | None = None
+    _written: str | None = field(default=None, init=False, repr=False)
 
     def __call__(self, progress: Progress) -> None:
         path = os.environ.get(_ARGO_VARIABLE)
@@ -51,10 +53,8 @@ class ArgoSink:
                 file.write(line)
             self._written = line
 
-    def __repr__(self) -> str:
-        return "ArgoSink()"
 
-
+@dataclass(eq=False)
 class KubeflowSink:
     """Posts the `trainerStatus` of a TrainJob to `$KUBEFLOW_TRAINER_SERVER_URL`."""
 
@@ -67,9 +67,6 @@ class KubeflowSink:
         body = {"trainerStatus": _status(progress)}
         ca_file = os.environ.get(_CA_FILE_VARIABLE) or None
         call_privately("Kubeflow's status server", post_json, url, body, _current_token(), ca_file)
-
-    def __repr__(self) -> str:
-        return "KubeflowSink()"
 
 
 def _current_token() -> str:
@@ -89,14 +86,11 @@ def _status(progress: Progress) -> dict[str, Any]:
         "current_epoch": progress.epoch,
         "step_seconds": progress.step_seconds and round(progress.step_seconds, 6),
     }
-    status: dict[str, Any] = {
-        "lastUpdatedTime": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-        "metrics": [
-            {"name": name, "value": str(value)}
-            for name, value in metrics.items()
-            if value is not None
-        ],
-    }
+    known = [
+        {"name": name, "value": str(value)} for name, value in metrics.items() if value is not None
+    ]
+    now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    status: dict[str, Any] = {"lastUpdatedTime": now, "metrics": known}
     if progress.percent is not None:
         status["progressPercentage"] = int(progress.percent)
     if progress.eta_seconds is not None:

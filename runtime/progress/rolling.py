@@ -1,7 +1,5 @@
 """Averages of durations, in constant time and memory."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Collection

@@ -1,10 +1,8 @@
 """Hands progress to sinks, each on a thread of its own, so that none holds up anything else."""
 
-from __future__ import annotations
-
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 from ...common.log import warn
 from ...formats.progress import Progress
@@ -20,8 +18,6 @@ _LONGEST_RETRY_SECONDS = 15.0
 
 class PercentSink:
     """Calls `callback(percent)` whenever the percentage is known and has moved."""
-
-    name = "update_progress_callback"
 
     def __init__(self, callback: Callable[[float], object]) -> None:
         self._callback = callback
@@ -41,6 +37,9 @@ class SinkWorker:
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
+        # Never the repr, which may hold a token.
+        name = f"sink {getattr(sink, '__qualname__', type(sink).__name__)}"
+        self._name = "update_progress_callback" if isinstance(sink, PercentSink) else name
         self._newest = Progress()
         self._changed = threading.Condition()
         self._deadline: float | None = None
@@ -107,19 +106,11 @@ class SinkWorker:
     def _warn(self, problem: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warn(f"{_name_of(self._sink)} {problem}")
+            warn(f"{self._name} {problem}")
 
 
-def _name_of(sink: Sink) -> str:
-    # Never the repr, which may hold a token.
-    if isinstance(sink, PercentSink):
-        return sink.name
-    return f"sink {getattr(sink, '__qualname__', type(sink).__name__)}"
-
-
-def finish(workers: Iterable[SinkWorker], progress: Progress) -> None:
+def finish(workers: Sequence[SinkWorker], progress: Progress) -> None:
     """Send the last update to all, and wait for them together for a bounded time."""
-    workers = list(workers)
     deadline = time.monotonic() + FINAL_WAIT_SECONDS
     for worker in workers:
         worker.send(progress, deadline)

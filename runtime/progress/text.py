@@ -1,7 +1,5 @@
 """A run's progress, and where its time went, for the job log and the framework's logger."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 

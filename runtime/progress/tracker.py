@@ -1,7 +1,5 @@
 """Makes progress and an ETA of a recorder's marks. It has no thread and does no I/O."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections import deque
@@ -173,13 +171,10 @@ class Tracker:
         plan = self.plans.plan
         if not self.trains or plan is None:
             return remaining._replace(steps=remaining.step)
-        steps, epochs = remaining.step + (plan.test_steps or 0), self.plans.epoch + 1
+        step, train_step, epochs = remaining.step, remaining.train_step, self.plans.epoch + 1
+        steps = step + (plan.test_steps or 0)
         return RemainingWork(
-            remaining.step,
-            steps,
-            remaining.train_step,
-            remaining.train_step,
-            min(epochs, plan.epochs or epochs),
+            step, steps, train_step, train_step, min(epochs, plan.epochs or epochs)
         )
 
     def _percent_and_eta(
