@@ -1,7 +1,5 @@
 """Pickling and copying for callbacks that hold live threads and the user's own functions."""
 
-from __future__ import annotations
-
 import copy
 import io
 import pickle

@@ -4,8 +4,6 @@ It is not multiprocessing, whose spawn runs the user's script again and whose fo
 beside threads. It imports nothing from the working folder or the script's.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import pickle

@@ -1,7 +1,5 @@
 """A thread for calls that may never return, such as a write to a dead mount or a full pipe."""
 
-from __future__ import annotations
-
 import math
 import os
 import threading

@@ -1,7 +1,5 @@
 """The lines of an event log. A reader passes over kinds and fields that it does not know."""
 
-from __future__ import annotations
-
 from time import time as now
 from typing import Literal, get_args
 

@@ -3,7 +3,7 @@
 import os
 import posixpath
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -85,9 +85,9 @@ class RunFolder:
             lambda: self._place(name, lambda path: self.fs.pipe_file(path, data)), len(data)
         )
 
-    def write_json(self, name: str, content: Mapping[str, Any]) -> None:
+    def write_json(self, name: str, content: object) -> None:
         """Write one of our own formats, which all carry the format's number."""
-        encoded = msgspec.json.encode({"format": FORMAT, **content})
+        encoded = msgspec.json.encode({"format": FORMAT, **msgspec.to_builtins(content)})
         self.write_bytes(name, msgspec.json.format(encoded, indent=1) + b"\n")
 
     def put_file(self, name: str, local_path: str | os.PathLike[str]) -> None:

@@ -77,10 +77,12 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
 def _write_outputs(analysis: Analysis, arguments: argparse.Namespace) -> list[str]:
     written = []
     if arguments.output is not None:
-        from stepwatch.reports.export.analysis_files import write_analysis
+        from stepwatch.formats.run_folder import RunFolder
+        from stepwatch.reports.export.analysis_files import analysis_files, store_analysis
 
-        names = write_analysis(analysis, arguments.output, arguments.export or ["text"])
-        written.append(f"wrote analysis.json and {len(names) - 1} more to {arguments.output}")
+        files = analysis_files(analysis, arguments.export or ["text"])
+        store_analysis(files, RunFolder(arguments.output))
+        written.append(f"wrote analysis.json and {len(files) - 1} more to {arguments.output}")
     if arguments.perfetto is not None:
         from stepwatch.analysis.readers.discovery import find_traces
         from stepwatch.reports.export.perfetto import write_perfetto

@@ -1,7 +1,5 @@
 """A monitor's part in one run: its watches, and all that it tells the outside."""
 
-from __future__ import annotations
-
 import math
 import os
 import threading

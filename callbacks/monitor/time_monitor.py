@@ -1,7 +1,5 @@
 """The TimeMonitor for any loop, driven by Keras-style calls."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ...runtime.progress.plan import Plan

@@ -1,7 +1,5 @@
 """DistProfiler: a ScheduledProfiler whose windows are analysed across ranks."""
 
-from __future__ import annotations
-
 from .scheduled_profiler import ScheduledProfiler
 
 

@@ -1,7 +1,5 @@
 """A profiler's part in one run."""
 
-from __future__ import annotations
-
 import os
 import threading
 import time

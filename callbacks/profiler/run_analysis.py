@@ -1,14 +1,10 @@
 """A run's analysis, which grows by a window at a time. This runs in the side process."""
 
-from __future__ import annotations
-
-import tempfile
-from pathlib import Path
 
 from ...analysis.analyze import analyze_summaries
 from ...analysis.summary import RankSummary
 from ...formats.analysis import Analysis
-from ...reports.export.analysis_files import write_analysis
+from ...reports.export.analysis_files import analysis_files
 from ...reports.terminal.text import verdict_lines
 
 # Only the newest windows are held, so that a week-long job's files stop growing.
@@ -26,6 +22,4 @@ def extend(
         room = min(_MOST_WINDOWS - 1, _MOST_BYTES // len(analysis.to_json()))
         analysis.windows[:0] = Analysis.from_json(so_far).windows[-room:] if room else []
     # Only the job's own process can be sure to reach the run folder, with its credentials.
-    with tempfile.TemporaryDirectory(prefix="stepwatch-") as scratch:
-        names = write_analysis(analysis, scratch, export_types)
-        return verdict, {name: Path(scratch, name).read_bytes() for name in names}
+    return verdict, analysis_files(analysis, export_types)

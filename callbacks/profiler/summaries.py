@@ -1,7 +1,5 @@
 """Summaries travel to rank 0 over the link, so ranks need no disk in common, and are analysed."""
 
-from __future__ import annotations
-
 import math
 import time
 import zlib
@@ -17,7 +15,7 @@ from ...common.guard import shielded
 from ...common.log import info, warn, warn_once
 from ...common.worker import Worker
 from ...formats.run_folder import RunFolder
-from ...reports.export.analysis_files import FILE_NAMES
+from ...reports.export.analysis_files import store_analysis
 from ...runtime.profiling.schedule import PlannedWindow
 from ...runtime.profiling.settings import Settings
 from ...runtime.ranks.link import Topic
@@ -155,11 +153,6 @@ class SummaryCollector(SummaryTransport):
         for line in self.verdict if self.gather_until == math.inf else ():  # Else the end says it.
             info(line)
         with shielded(f"writing to {self._folder.location}"):
-            for name in FILE_NAMES:  # An earlier run's file must not pass for this one's.
-                self._folder.claim(name)
-                if name in files:
-                    self._folder.write_bytes(name, files[name])
-                else:
-                    self._folder.remove(name)
+            store_analysis(files, self._folder)
             return True
         return False

@@ -5,8 +5,6 @@ bare `callbacks=monitor` it would come late, from a pool thread. A batch ends wh
 step function returns instead, or at the latest when the next hook comes.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack

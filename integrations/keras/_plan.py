@@ -1,7 +1,5 @@
 """How many batches Keras will run. Callbacks are told only part, so the rest is read from `fit`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

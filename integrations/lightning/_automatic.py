@@ -1,7 +1,5 @@
 """The monitor that STEPWATCH=1 adds to a Trainer that has none."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ...common.frames import find_call

@@ -1,7 +1,5 @@
 """Turns Lightning's hooks into LoopEvents, for the monitor and the profilers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, ClassVar

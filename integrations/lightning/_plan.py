@@ -1,7 +1,5 @@
 """Reads a Trainer's plan and place. All knowledge of Lightning's loop counters is here."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

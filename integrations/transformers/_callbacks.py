@@ -1,7 +1,5 @@
 """Turns the Hugging Face Trainer's hooks into LoopEvents, for monitor and profilers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial

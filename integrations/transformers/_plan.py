@@ -1,7 +1,5 @@
 """A Hugging Face run's plan and starting place, from its arguments and state."""
 
-from __future__ import annotations
-
 import copy
 import math
 import sys

@@ -1,7 +1,5 @@
 """Tells if steps stay slower after the first window on CUDA, as CUPTI stays attached."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections import deque

@@ -4,8 +4,6 @@ Only the thread that started torch's profiler may stop it, and a process that en
 records crashes.
 """
 
-from __future__ import annotations
-
 import ctypes
 import os
 import threading

@@ -4,8 +4,6 @@ Rank 0 announces steps a little ahead, and each rank books them and says so. If 
 is past them, or has not answered as they come near, rank 0 withdraws them and tries later ones.
 """
 
-from __future__ import annotations
-
 import math
 import time
 from collections import deque

@@ -1,7 +1,5 @@
 """Gives gloo's events in a trace the group and sequence number that they lack."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 

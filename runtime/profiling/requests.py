@@ -3,8 +3,6 @@
 Each request has a file of its own, so none can overwrite another.
 """
 
-from __future__ import annotations
-
 import os
 import socket
 import time
@@ -17,6 +15,7 @@ import msgspec
 from ...common.errors import InputError
 from ...common.processes import is_alive, pid_namespace
 from ...formats.run_folder import RunFolder
+from ...formats.stored import decode
 
 _FOLDER = "triggers"
 _HEARTBEAT = f"{_FOLDER}/listening.json"
@@ -54,7 +53,7 @@ class Inbox:
             self._next_beat = time.monotonic() + _HEARTBEAT_SECONDS
             process = socket.gethostname(), pid_namespace(), os.getpid()
             beat = _Heartbeat(self._run_id, time.time(), *process)
-            self._folder.write_json(_HEARTBEAT, msgspec.structs.asdict(beat))
+            self._folder.write_json(_HEARTBEAT, beat)
 
     def new_requests(self) -> list[str]:
         waiting = [
@@ -67,7 +66,7 @@ class Inbox:
         return new
 
     def answer(self, request: str, answer: Answer) -> None:
-        self._folder.write_json(f"{_FOLDER}/{request}{_ANSWER}", msgspec.structs.asdict(answer))
+        self._folder.write_json(f"{_FOLDER}/{request}{_ANSWER}", answer)
         self._folder.remove(f"{_FOLDER}/{request}{_REQUEST}")
 
     def close(self) -> None:
@@ -116,8 +115,6 @@ def _listening_run(folder: RunFolder) -> str:
 
 def _read(folder: RunFolder, name: str, kind: type[_Content]) -> _Content | None:
     try:
-        return msgspec.json.decode(folder.read_bytes(name), type=kind)
+        return decode(folder.read_bytes(name), kind, folder.url(name))
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except msgspec.DecodeError as error:
-        raise InputError(f"{folder.url(name)}: not a file of stepwatch: {error}") from None

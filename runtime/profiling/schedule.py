@@ -1,7 +1,5 @@
 """Which steps are recorded. Steps are the run's own batch numbers, from 0."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

@@ -1,7 +1,5 @@
 """A profiler's options, checked and with their contradictions settled."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """Makes the file that torch exported into ours: valid JSON, with our metadata, compressed."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

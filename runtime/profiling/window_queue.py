@@ -1,7 +1,5 @@
 """The windows that are still to come: scheduled ones, and those that rank 0 has added."""
 
-from __future__ import annotations
-
 import math
 import threading
 

@@ -1,7 +1,5 @@
 """Takes the training thread through each window: warm up, record, close, export."""
 
-from __future__ import annotations
-
 import os
 import threading
 import time

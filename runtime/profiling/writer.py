@@ -1,7 +1,5 @@
 """The thread that takes an exported window to the run folder, and its summary towards rank 0."""
 
-from __future__ import annotations
-
 import os
 import platform
 import posixpath

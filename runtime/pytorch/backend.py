@@ -1,7 +1,5 @@
 """torch as a job's runtime. Nothing here imports torch if the job has not."""
 
-from __future__ import annotations
-
 import os
 import socket
 import sys

@@ -5,13 +5,10 @@ Each window has a fresh profiler with no schedule and no handler. It ends in one
 safe at any moment: it leaves the events to the calls that still need them.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
@@ -20,6 +17,7 @@ import torch
 from ...analysis.readers.kineto.names import AFTER_LAST_STEP, LEFT_OUT
 from ...common.forks import at_fork
 from ...common.guard import shielded
+from ...common.polling import comes_true
 from . import device, profiler_state
 from .event_limit import EventLimit
 from .groups import GlooWatch
@@ -139,7 +137,7 @@ class Capture:
     def calls_have_ended(self, seconds: float, ask_gloo: bool) -> bool:
         """`ask_gloo` sees through handles that the job keeps of finished collectives."""
         gloo = self.gloo if ask_gloo and not self.on_cuda else None
-        return _comes_true(
+        return comes_true(
             lambda: self._calls.have_ended() or bool(gloo and gloo.all_have_ended()), seconds
         )
 
@@ -147,7 +145,7 @@ class Capture:
         """Only once the calls have ended."""
         if self.on_cuda and device.is_capturing():
             raise NoTraceError("it would end inside a CUDA graph capture")
-        if self.on_cuda and not _comes_true(device.has_caught_up, device_seconds):
+        if self.on_cuda and not comes_true(device.has_caught_up, device_seconds):
             raise NoTraceError("collectives are still pending on the GPU")
         with self._using_torch():
             self._close_markers()
@@ -246,16 +244,6 @@ def _open_marker(name: str) -> Any:
 def _close_marker(marker: Any) -> None:
     if marker is not None:
         marker.__exit__(None, None, None)
-
-
-def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
-    deadline, pause = time.monotonic() + seconds, 0.0005
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(pause)
-        pause = min(2 * pause, 0.02)
-    return True
 
 
 _alive: set[Capture] = set()

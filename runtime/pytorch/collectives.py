@@ -1,7 +1,5 @@
 """The collective that this rank waits in, read from a thread while the training thread blocks."""
 
-from __future__ import annotations
-
 import dis
 import os
 import re

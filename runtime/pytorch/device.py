@@ -1,7 +1,5 @@
 """What a window must know of CUDA. Nothing here creates a context."""
 
-from __future__ import annotations
-
 import torch
 import torch.distributed as dist
 

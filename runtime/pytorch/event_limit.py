@@ -1,7 +1,5 @@
 """Bounds a window's memory and its export, also within a single step."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """torch's private record of the last collectives that this process issued."""
 
-from __future__ import annotations
-
 import sys
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """This rank's process groups, and what gloo did in them during a window."""
 
-from __future__ import annotations
-
 import math
 import time
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Which DataLoader worker the training thread waits for."""
 
-from __future__ import annotations
-
 import os
 from types import FrameType
 from typing import Any

@@ -5,8 +5,6 @@ state. An asynchronous call (a send, a receive, a collective, a forked task) bri
 the caller's state for that. A `record_function` gets the state of whichever profiler runs then.
 """
 
-from __future__ import annotations
-
 import gc
 import weakref
 from typing import Any

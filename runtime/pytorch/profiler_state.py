@@ -4,8 +4,6 @@ A profiler has two parts: a state on the thread that started it, which holds the
 and a session of Kineto's, of which a process has one.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import gc

@@ -1,7 +1,5 @@
 """What a job's runtime can tell about this process. torch.distributed tells the most."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys

@@ -5,8 +5,6 @@ state of each topic and never a change of it, so whatever an outage of the store
 sent again. Every other thread only reads and writes this object's memory.
 """
 
-from __future__ import annotations
-
 import math
 import threading
 import time
@@ -20,6 +18,7 @@ import msgspec
 from msgspec.msgpack import decode, encode
 
 from ...common.log import info, warn, warn_once
+from ...common.polling import comes_true
 from ...common.ticker import Ticker
 from . import membership
 from .backend import Backend
@@ -212,11 +211,8 @@ class RankLink:
             if self.is_leading:
                 self._send_bulletin(store)
             # The store may end with this process, so the others must leave or hear of that first.
-            until = self._clock() + self.round_seconds + _LATE_SECONDS
-            while self.rank == 0 and self._bulletin.store_will_close and self._clock() < until:
-                if store.add("present", 0) == 1:
-                    break
-                time.sleep(0.01)
+            if self.rank == 0 and self._bulletin.store_will_close:
+                comes_true(lambda: store.add("present", 0) == 1, self.round_seconds + _LATE_SECONDS)
             if store.add("present", -1) <= 0:
                 if slots := self._backend.shared_store(in_jobs_namespace=True):
                     membership.close_slot(slots, str(self._slot), self._run_id)

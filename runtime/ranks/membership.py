@@ -4,19 +4,16 @@ A *slot* holds the id of the run that is open. Each rank can take its seat in a 
 a rank that finds its seat taken knows that the run is an earlier one, and opens the next.
 """
 
-from __future__ import annotations
-
 import secrets
 import time
-from collections.abc import Callable
 
 import psutil
 
+from ...common.polling import comes_true
 from .store import Store
 
 _CLOSING = b"closing"
-_GLANCE_SECONDS = 0.02
-_GLANCES = 100
+_PATIENCE_SECONDS = 2.0
 _taken_part_in: set[tuple[str, int]] = set()
 
 
@@ -32,7 +29,7 @@ def agree_on_run(slots: Store, runs: Store, slot: str, rank: int) -> tuple[str, 
     while True:
         held, dead = slots.get(slot) or b"", None
         if held == _CLOSING:
-            if _changes(lambda: slots.get(slot), held):
+            if comes_true(lambda: slots.get(slot) != _CLOSING, _PATIENCE_SECONDS):
                 continue
         elif held:
             run_id, opener, opened = held.decode().split()
@@ -87,12 +84,5 @@ def _is_live(run: Store, opener: str, opened: float) -> bool:
     def pulse() -> object:
         return run.get("bulletin"), run.get(f"post/{opener}")
 
-    return _changes(pulse, pulse())
-
-
-def _changes(read: Callable[[], object], first: object) -> bool:
-    for _ in range(_GLANCES):
-        time.sleep(_GLANCE_SECONDS)
-        if read() != first:
-            return True
-    return False
+    first = pulse()
+    return comes_true(lambda: pulse() != first, _PATIENCE_SECONDS)

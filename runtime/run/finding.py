@@ -1,7 +1,5 @@
 """Something that a user should know of. Its line in the log is made from it, and never parsed."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,14 +28,9 @@ class Finding:
         return f"{self.prefix}{self.evidence}{advice}"
 
     def to_event(self) -> FindingEvent:
-        shared = (
-            "kind",
-            "message",
-            "headline",
-            "evidence",
-            "advice",
-            "train_step",
-            "ranks",
-            "phase",
-        )
-        return FindingEvent(**{name: getattr(self, name) for name in shared}, **self.figures)
+        shared = {
+            name: getattr(self, name)
+            for name in FindingEvent.__struct_fields__
+            if hasattr(self, name)
+        }
+        return FindingEvent(**shared, **self.figures)

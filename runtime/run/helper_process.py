@@ -1,7 +1,5 @@
 """What the helper process runs. It ends when its rank does, and cleans up after it."""
 
-from __future__ import annotations
-
 import json
 import os
 import select

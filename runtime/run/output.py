@@ -3,15 +3,13 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import msgspec
 
 from ...common.guard import shielded
 from ...formats import run_folder
 from ...formats.events import Event, PaceEvent
-from ...formats.stored import Ranks
 
 _MOST_UNWRITTEN = 10_000
 _REMOTE_SECONDS = 30.0
@@ -22,7 +20,7 @@ class Output:
         self.folder = run_folder.RunFolder(location, run_id)
         self._log_name = f"events/{run_id}/rank-{rank}.jsonl"
         self._unwritten: deque[bytes] = deque(maxlen=_MOST_UNWRITTEN)
-        self._newest: dict[str, Mapping[str, Any] | Ranks] = {}
+        self._newest: dict[str, object] = {}
         self._jobs: dict[Callable[[], object], None] = {}
         self._uploaded = b""
         self._next_upload = 0.0
@@ -35,7 +33,7 @@ class Output:
             self._next_upload = time.monotonic() + _REMOTE_SECONDS
             self.later(self._write_events)
 
-    def keep_current(self, name: str, content: Mapping[str, Any] | Ranks) -> None:
+    def keep_current(self, name: str, content: object) -> None:
         """Rewrite a JSON file. A slow disk skips to the newest content."""
         self._newest[name] = content
         self.later(self._write_newest)
@@ -58,7 +56,7 @@ class Output:
     def _write_newest(self) -> None:
         for name in list(self._newest):
             self.folder.claim(name)
-            self.folder.write_json(name, msgspec.to_builtins(self._newest.pop(name)))
+            self.folder.write_json(name, self._newest.pop(name))
 
     def _write_events(self) -> None:
         lines = b"".join([self._unwritten.popleft() for _ in range(len(self._unwritten))])

@@ -1,7 +1,5 @@
 """Ending the job. Only os._exit does: a rank blocked in a collective survives SIGTERM."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import threading

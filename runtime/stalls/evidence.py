@@ -1,7 +1,5 @@
 """From a verdict to its report: the record, the lines for the log, and the files."""
 
-from __future__ import annotations
-
 import functools
 import time
 from collections import Counter, defaultdict
@@ -66,7 +64,7 @@ def log_text(report: StallReport) -> str:
 
 def write_report(folder: RunFolder, name: str, report: StallReport) -> None:
     """`name` ends in .json. A .txt twin is there for reading."""
-    folder.write_json(name, vars(report))
+    folder.write_json(name, report)
     sections = [
         f"{printable(report.message)}\nNext: {report.advice}",
         _ranks_text(report.ranks),

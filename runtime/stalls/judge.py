@@ -1,7 +1,5 @@
 """The leader's part of the stall protocol: it asks for evidence, gives the verdict and aborts."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

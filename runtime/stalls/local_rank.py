@@ -1,7 +1,5 @@
 """This process as one rank of the job: how long its phase has lasted, and what it does there."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Sequence

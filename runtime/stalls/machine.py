@@ -8,8 +8,6 @@
 A rank that moves on to another phase is HEALTHY again, from any state but the last.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """What the ranks and their leader tell each other about stalls. Times are durations."""
 
-from __future__ import annotations
-
 import math
 from enum import Enum
 

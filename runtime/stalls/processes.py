@@ -4,8 +4,6 @@ A process that cannot run Python still dumps its stacks on DUMP_SIGNAL, into a n
 its forked children share. This leaves faulthandler's only timer to pytest and to the user.
 """
 
-from __future__ import annotations
-
 import faulthandler
 import functools
 import os

@@ -1,7 +1,5 @@
 """Python stacks: taking them, reading faulthandler's dumps, and finding the user's own line."""
 
-from __future__ import annotations
-
 import functools
 import linecache
 import os

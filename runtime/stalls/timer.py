@@ -1,7 +1,5 @@
 """When a phase has lasted too long. Time in which the process could not run does not count."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Sequence

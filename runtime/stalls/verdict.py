@@ -1,7 +1,5 @@
 """Who is at fault in a stall: a pure function of what the ranks said."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The watchdog: steps the stall machine, and does what its states ask for."""
 
-from __future__ import annotations
-
 import math
 import os
 import threading
@@ -13,6 +11,7 @@ from functools import partial
 from typing import Literal
 
 from ...common.guard import guarded, shielded
+from ...common.polling import comes_true
 from ...common.worker import Worker
 from ...formats.stall_report import RankState, StallReport
 from ..run.finding import Finding
@@ -206,6 +205,10 @@ class StallWatch:
         if not machine.ruling.aborts and self._store_host() and machine.ruling.first_rank:
             unresponsive = (machine.ruling.first_rank.process,)
 
+        def all_are_ready() -> bool:
+            machine.advance()
+            return machine.ruling.all_are_ready or not machine.ruling.aborts
+
         def last_words() -> None:
             run.helper.tell("beat", run=run.id, beat=None)
             evidence = f"ending the job with exit status {ABORT_STATUS}, as on_stall='abort' asks"
@@ -215,14 +218,7 @@ class StallWatch:
             self._output.flush()
             # A launcher kills every rank once one has exited, so none goes before all are ready.
             machine.is_ready_to_exit = True
-            until = time.monotonic() + _LAST_WORDS_SECONDS + 2 * run.link.round_seconds
-            while (
-                machine.ruling.aborts
-                and not machine.ruling.all_are_ready
-                and time.monotonic() < until
-            ):
-                machine.advance()
-                time.sleep(0.05)
+            comes_true(all_are_ready, _LAST_WORDS_SECONDS + 2 * run.link.round_seconds)
             run.link.flush(1.0)
             if run.link.has_store and run.backend.first_rank_hosts_store and run.rank == 0:
                 time.sleep(2 * run.link.round_seconds)  # The store ends with this process.

@@ -1,7 +1,5 @@
 """The lines that a stall puts in the job log."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 

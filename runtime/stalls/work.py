@@ -1,7 +1,5 @@
 """Whether a rank that stands in one phase still works. CPU use does not tell: a GPU wait spins."""
 
-from __future__ import annotations
-
 import os
 import re
 import time

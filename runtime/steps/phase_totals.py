@@ -1,7 +1,5 @@
 """Where a run's time went: totals by phase, the recent steps, and the events that chart them."""
 
-from __future__ import annotations
-
 from collections import defaultdict, deque
 from operator import truediv
 

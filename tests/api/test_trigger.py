@@ -61,7 +61,7 @@ def killed_job():
         (lambda: train(ScheduledProfiler(output_dir="run"), 0), "no such folder|not the folder"),
         (killed_job, "is gone"),
         (lambda: heartbeat(machine="other", time=time.time() - 3600), "has been silent"),
-        (lambda: heartbeat(pid="x"), "not a file of stepwatch"),
+        (lambda: heartbeat(pid="x"), "not a file that stepwatch wrote"),
     ],
 )
 def test_a_folder_that_is_no_live_run_fails_without_waiting(prepare, cause, capsys):

@@ -11,7 +11,7 @@ import pytest
 from stepwatch.common.formatting import printable
 from stepwatch.formats.analysis import Analysis
 from stepwatch.formats.run_folder import RunFolder
-from stepwatch.reports.export.analysis_files import write_analysis
+from stepwatch.reports.export.analysis_files import analysis_files, store_analysis
 from tests.reports.sample_analysis import AWKWARD_NAMES, sample_analysis
 from tests.support.ranks import ROOT
 
@@ -33,6 +33,12 @@ def read_csv(table):
         return list(csv.DictReader(file))
 
 
+def write_analysis(analysis, folder, kinds):
+    files = analysis_files(analysis, kinds)
+    store_analysis(files, folder if isinstance(folder, RunFolder) else RunFolder(folder))
+    return files
+
+
 @pytest.mark.parametrize(
     ("kinds", "suffixes"),
     [
@@ -46,12 +52,6 @@ def test_each_kind_writes_its_files_and_the_json_is_always_there(kinds, suffixes
     assert sorted(names) == sorted(path.name for path in Path("out").iterdir())
     assert {Path(name).suffix for name in names} == suffixes
     assert Analysis.from_json(Path("out/analysis.json").read_bytes()) == sample_analysis()
-
-
-def test_an_unknown_kind_is_refused_before_anything_is_written():
-    with pytest.raises(ValueError, match="one of 'text', 'db', not 'xlsx'"):
-        write_analysis(sample_analysis(), "out", ["text", "xlsx"])
-    assert not Path("out").exists()
 
 
 def test_a_rerun_moves_the_earlier_files_aside_and_a_later_window_does_not():

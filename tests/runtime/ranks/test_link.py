@@ -28,7 +28,7 @@ def new_attempt(monkeypatch):
         born = time.time()
         monkeypatch.setattr(membership, "_taken_part_in", set())
         monkeypatch.setattr(membership.psutil.Process, "create_time", lambda _: born)
-        monkeypatch.setattr(membership, "_GLANCES", 2)
+        monkeypatch.setattr(membership, "_PATIENCE_SECONDS", 0.04)
 
     return restart
 
