@@ -33,6 +33,7 @@ from tests.support.ranks import store_on_loopback
 from tests.support.simulated import SimulatedBackend, SimulatedRank
 
 STEP_SECONDS = 0.5
+STEPS_BEFORE = 200  # So that the straggler check has its long window too.
 SUMMARY = random.Random(0).randbytes(100_000)
 SETTINGS = ScheduledProfiler()._settings
 FORK = multiprocessing.get_context("fork")
@@ -57,12 +58,14 @@ class Script:
         backend = SimulatedBackend(number, self.size, shared, self.dial)
         rank = SimulatedRank(backend, folder, time.monotonic, self.limits, self.recorders)
         rank.summaries = SummaryTransport(rank, "summaries")
+        rank.train(STEPS_BEFORE, STEP_SECONDS)
         return rank
 
     def play(self, rank):
         """Bring one rank up to the present. False while it is frozen."""
         now, hung_at, training = time.monotonic(), self.hung_at.value, rank.training
-        steps = int(max(min(now, hung_at) - self.began.value, 0) / STEP_SECONDS) - training.step
+        steps = int(max(min(now, hung_at) - self.began.value, 0) / STEP_SECONDS)
+        steps -= training.step - STEPS_BEFORE
         if steps > 0:
             rank.train(steps, STEP_SECONDS, 0.2 * STEP_SECONDS * (rank.rank == self.straggler))
         while rank.windows and training.step >= rank.windows[0].stop:
@@ -103,16 +106,17 @@ def follow(script, folder):
             alarmed_for = script.hung_at.value
             alarms = [(alarmed_for + script.limits.stall_seconds, at) for at in range(len(ranks))]
         due, at = heapq.heappop(queue := alarms if alarms and alarms[0] < rounds[0] else rounds)
-        time.sleep(max(due - time.monotonic(), 0))
+        if (early := due - time.monotonic()) > 0:
+            time.sleep(early)
         rank, before = ranks[at], ranks[at].backend.connection.calls
         if script.play(rank):
             if queue is rounds or rank.link._is_urgent:
                 rank.link.exchange()
-            if rank.stalls._machine.ruling.is_stalled or queue is alarms:
-                script.play(rank)
-            else:
-                rank.listener.tick()
-            if rank.link._is_urgent:
+            for _ in range(3):  # It answers, and in a stall then adds its dump.
+                is_stalled = due >= script.hung_at.value + script.limits.stall_seconds
+                script.play(rank) if is_stalled else rank.listener.tick()
+                if not rank.link._is_urgent:
+                    break
                 rank.link.exchange()
             if queue is alarms and rank.state.value == "healthy" and script.hung_at.value < due:
                 heapq.heappush(alarms, (max(rank.stalls._machine._wait_until, due) + 0.1, at))
@@ -180,7 +184,7 @@ def lead(script, folder, results):
     leader.run_until(lambda: script.joined.value, 600)
     leader.run_until(lambda: False, 2 * link.round_seconds)
     script.began.value, before = time.monotonic(), leader.counters()
-    leader.run_until(lambda: leader.rank.training.step > 10)
+    leader.run_until(lambda: leader.rank.training.step > STEPS_BEFORE + 10)
     leader.rank.listener.on_slowdown("benchmark")
     leader.run_until(lambda: leader.found("straggler") and leader.analysed)
     seconds, calls, read, cpu = (
@@ -200,7 +204,7 @@ def lead(script, folder, results):
             memory=peak / 1e6,
             hang=times[0],
             frozen=times[1],
-            straggler=named[0] if named else math.nan,
+            straggler=named[0] - STEPS_BEFORE if named else math.nan,
             summaries=leader.analysed == [len(script.recorders)],
         )
     )

@@ -3,7 +3,7 @@
 import os
 import posixpath
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from .version import FORMAT
 _Result = TypeVar("_Result")
 ANSWER_SECONDS = 10.0
 _SLOWEST_BYTES_A_SECOND = 1e6
+_MOST_INDENTED_BYTES = 200_000  # No one reads a larger file by eye, and indenting copies it.
 
 
 class RunFolder:
@@ -85,10 +86,13 @@ class RunFolder:
             lambda: self._place(name, lambda path: self.fs.pipe_file(path, data)), len(data)
         )
 
-    def write_json(self, name: str, content: object) -> None:
+    def write_json(self, name: str, content: Mapping[str, Any] | msgspec.Struct) -> None:
         """Write one of our own formats, which all carry the format's number."""
-        encoded = msgspec.json.encode({"format": FORMAT, **msgspec.to_builtins(content)})
-        self.write_bytes(name, msgspec.json.format(encoded, indent=1) + b"\n")
+        fields = content if isinstance(content, Mapping) else msgspec.structs.asdict(content)
+        encoded = msgspec.json.encode({"format": FORMAT, **fields})
+        if len(encoded) < _MOST_INDENTED_BYTES:
+            encoded = msgspec.json.format(encoded, indent=1) + b"\n"
+        self.write_bytes(name, encoded)
 
     def put_file(self, name: str, local_path: str | os.PathLike[str]) -> None:
         """A long upload gets a thread of its own, so that it delays no heartbeat."""

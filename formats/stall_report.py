@@ -19,7 +19,7 @@ Cause = Literal["hang", "frozen", "left", "mismatch", "late", "collective", "unk
 TRAINING_THREAD = "training"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Frame:
     """One line of a stack."""
 
@@ -41,7 +41,7 @@ class Stack:
     frames: tuple[Frame, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Collective:
     """The collective that a rank waits in or, if `finished`, the last one that it ran."""
 
@@ -68,7 +68,7 @@ class LoaderWorker:
     state: ProcessState
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class RankState:
     """What one rank was doing. For a silent rank, phase and step are the last ones heard."""
 

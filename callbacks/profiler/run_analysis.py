@@ -1,5 +1,6 @@
 """A run's analysis, which grows by a window at a time. This runs in the side process."""
 
+import zlib
 
 from ...analysis.analyze import analyze_summaries
 from ...analysis.summary import RankSummary
@@ -16,7 +17,9 @@ def extend(
     so_far: bytes | None, summaries: list[bytes], export_types: tuple[str, ...]
 ) -> tuple[list[str], dict[str, bytes]]:
     """The new window's verdict, and the content of each analysis file with that window added."""
-    analysis = analyze_summaries([RankSummary.from_bytes(each) for each in summaries])
+    analysis = analyze_summaries(
+        [RankSummary.from_bytes(zlib.decompress(each)) for each in summaries]
+    )
     verdict = [line for window in analysis.windows for line in verdict_lines(window)]
     if so_far is not None:
         room = min(_MOST_WINDOWS - 1, _MOST_BYTES // len(analysis.to_json()))

@@ -2,10 +2,10 @@
 
 import math
 import time
-import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
+from pickle import PickleBuffer
 from typing import NamedTuple
 
 import msgspec
@@ -32,7 +32,7 @@ class _Delivery(msgspec.Struct):
 
     window_start: int
     rank: int
-    summary: bytes | None
+    summary: memoryview | None  # A view of its parcel, so that rank 0 holds no second copy.
     problem: str | None
 
 
@@ -62,7 +62,9 @@ class SummaryTransport:
         on_stored: Callable[[], None] | None,
     ) -> None:
         """`outcome` is a summary, the reason for none, or None if this rank was not to record."""
-        summary, problem = (outcome, None) if isinstance(outcome, bytes) else (None, outcome)
+        summary, problem = (
+            (memoryview(outcome), None) if isinstance(outcome, bytes) else (None, outcome)
+        )
         if on_stored and summary:
             self._on_stored[window.start] = on_stored
         self._pass_on(window, _Delivery(window.start, self._run.rank, summary, problem))
@@ -76,7 +78,7 @@ class SummaryTransport:
 
     def _pass_on(self, window: PlannedWindow, delivery: _Delivery) -> None:
         if (delivery.summary or delivery.problem) and self._run.link.has_store:
-            self._run.link.send(self._topic, zlib.compress(msgspec.msgpack.encode(delivery), 1))
+            self._run.link.send(self._topic, msgspec.msgpack.encode(delivery))
 
 
 class SummaryCollector(SummaryTransport):
@@ -102,7 +104,7 @@ class SummaryCollector(SummaryTransport):
     def tick(self, worker: Worker) -> None:
         link = self._run.link
         for parcel in link.parcels(self._topic):
-            delivery = msgspec.msgpack.decode(zlib.decompress(parcel), type=_Delivery)
+            delivery = msgspec.msgpack.decode(parcel, type=_Delivery)
             if delivery.window_start > self._concluded:
                 self._arrived[delivery.window_start].append(delivery)
         while self._open and self._is_ready(*self._open[0]):
@@ -145,9 +147,9 @@ class SummaryCollector(SummaryTransport):
         if not self._keeps_traces:
             self._run.link.announce(self._topic, self._stored)
 
-    def _analyse(self, summaries: list[bytes]) -> bool:
+    def _analyse(self, summaries: list[memoryview]) -> bool:
         """Return whether the run folder now has the result."""
-        given = self._analysis_so_far, summaries, self._export_types
+        given = self._analysis_so_far, list(map(PickleBuffer, summaries)), self._export_types
         self.verdict, files = self._run.helper.call(extend, *given)
         self._analysis_so_far = files["analysis.json"]
         for line in self.verdict if self.gather_until == math.inf else ():  # Else the end says it.

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import zlib
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
@@ -84,10 +85,10 @@ def finish_trace(
             file.write(block.replace(b"{", opening, 1).lstrip() if index == 0 else block)
 
 
-def summary_bytes(path: str, final_location: str) -> bytes:
+def packed_summary(path: str, final_location: str) -> bytes:
     summary = summarize(path)
     summary.path = final_location
-    return summary.to_bytes()
+    return zlib.compress(summary.to_bytes(), 1)
 
 
 def _blocks(path: str) -> Iterator[bytes]:

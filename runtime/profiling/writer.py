@@ -24,7 +24,7 @@ from ..run.run import Run
 from .pairing import GlooCalls
 from .schedule import PlannedWindow, step_range
 from .settings import Settings
-from .trace_file import finish_trace, summary_bytes
+from .trace_file import finish_trace, packed_summary
 
 _MOST_WAITING = 256
 _MOST_WAITING_BYTES = 4 << 30
@@ -99,7 +99,7 @@ class TraceWriter:
             with shielded(f"writing to {folder.location}"):
                 self._store(export, packed, name)
             if self._deliver:
-                summary = helper.call(summary_bytes, packed, folder.url(name))
+                summary = helper.call(packed_summary, packed, folder.url(name))
         for path in (export.path, packed):
             with suppress(OSError):
                 os.unlink(path)

@@ -3,7 +3,8 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import msgspec
 
@@ -20,7 +21,7 @@ class Output:
         self.folder = run_folder.RunFolder(location, run_id)
         self._log_name = f"events/{run_id}/rank-{rank}.jsonl"
         self._unwritten: deque[bytes] = deque(maxlen=_MOST_UNWRITTEN)
-        self._newest: dict[str, object] = {}
+        self._newest: dict[str, Mapping[str, Any] | msgspec.Struct] = {}
         self._jobs: dict[Callable[[], object], None] = {}
         self._uploaded = b""
         self._next_upload = 0.0
@@ -33,7 +34,7 @@ class Output:
             self._next_upload = time.monotonic() + _REMOTE_SECONDS
             self.later(self._write_events)
 
-    def keep_current(self, name: str, content: object) -> None:
+    def keep_current(self, name: str, content: Mapping[str, Any] | msgspec.Struct) -> None:
         """Rewrite a JSON file. A slow disk skips to the newest content."""
         self._newest[name] = content
         self.later(self._write_newest)

@@ -64,7 +64,7 @@ def log_text(report: StallReport) -> str:
 
 def write_report(folder: RunFolder, name: str, report: StallReport) -> None:
     """`name` ends in .json. A .txt twin is there for reading."""
-    folder.write_json(name, report)
+    folder.write_json(name, vars(report))
     sections = [
         f"{printable(report.message)}\nNext: {report.advice}",
         _ranks_text(report.ranks),

@@ -86,26 +86,26 @@ class Judge:
             ruling.all_are_ready = all(s.state is StallState.ABORTING and s.is_final for s in heard)
         elif ruling.is_open:
             self._hear_answers(ruling, ranks, gone)
-        elif self._needs_inquiry(ranks, silent, all_blocked and not ruling.is_stalled):
+        elif self._needs_inquiry(ruling, ranks, silent, all_blocked and not ruling.is_stalled):
             ruling.inquiry = max(ruling.inquiry, *(status.inquiry for status in statuses)) + 1
             ruling.is_open, self.has_all_other_answers = True, False
+            ruling.asks_all = not gone and all(status.is_waiting for status in statuses)
             self._opened_at, self._answered_at = now, math.inf
         else:
             ruling.unresponsive = processes if ruling.is_stalled else ()
             ruling.aborts = self._limits.aborts and self._is_time_to_abort(ruling, ranks, gone)
 
-    def _needs_inquiry(self, ranks: dict[int, Status], silent: set[int], all_blocked: bool) -> bool:
+    def _needs_inquiry(
+        self, ruling: Ruling, ranks: dict[int, Status], silent: set[int], all_blocked: bool
+    ) -> bool:
         """For a stall without a verdict, and once for a standstill that may be a deadlock."""
         stays = all_blocked and [status.since for status in ranks.values()]
         is_new, self._examined = bool(stays) and stays != self._examined, stays
-        return is_new or self._has_unjudged(ranks, silent)
-
-    def _has_unjudged(self, ranks: dict[int, Status], silent: set[int]) -> bool:
-        return any(s.state is StallState.STALLED and r not in silent for r, s in ranks.items())
+        return is_new or _has_unjudged(ruling, ranks, silent)
 
     def _hear_answers(self, ruling: Ruling, ranks: dict[int, Status], gone: set[int]) -> None:
         link, now = self._link, self._clock()
-        asked = {rank: status for rank, status in ranks.items() if rank not in gone}
+        asked = {r: s for r, s in ranks.items() if r not in gone and ruling.is_witness(r, s)}
         if not all(status.evidence for status in asked.values()):
             return
         self._answered_at = min(self._answered_at, now)
@@ -120,15 +120,23 @@ class Judge:
         if link.steady_seconds < _SETTLE_SECONDS:
             return
         snapshots = [
-            ranks[rank].snapshot(rank) if rank in ranks else Snapshot(RankState(rank, "unwatched"))
+            ranks[rank].snapshot(rank, rank not in gone)
+            if rank in ranks
+            else Snapshot(RankState(rank, "unwatched"))
             for rank in range(link.world_size)
         ]
         verdict = judge(snapshots)
         if verdict.cause == "late" and now - self._opened_at < _SETTLE_SECONDS:
             return
-        ruling.is_open = False
+        is_plain = verdict.cause != "late" and any(
+            c.activity != "waiting" for c in verdict.culprits
+        )
+        if not is_plain and len(asked) + len(gone) < len(ranks):
+            ruling.asks_all, self._answered_at, self.has_all_other_answers = True, math.inf, False
+            return
+        ruling.is_open = ruling.asks_all = False
         ruling.is_deadlock = all(s.is_blocked for s in ranks.values()) and is_deadlock(verdict)
-        if ruling.is_deadlock or self._has_unjudged(ranks, gone):
+        if ruling.is_deadlock or _has_unjudged(ruling, ranks, gone):
             ruling.judged, self._judged_at = ruling.inquiry, now
             culprits = [(each.rank, ranks[each.rank].since) for each in verdict.culprits]
             if not culprits or culprits != self._named:
@@ -148,3 +156,11 @@ class Judge:
                 return False
         looked_for = self._clock() - self._judged_at - 2 * self._link.round_seconds
         return not ruling.unresponsive or looked_for > _NEIGHBOURS_SECONDS
+
+
+def _has_unjudged(ruling: Ruling, ranks: dict[int, Status], silent: set[int]) -> bool:
+    """A rank that has not yet heard the last verdict may be covered by it."""
+    return any(
+        status.state is StallState.STALLED and status.judged == ruling.judged and rank not in silent
+        for rank, status in ranks.items()
+    )

@@ -49,7 +49,7 @@ class StallMachine:
     def _begin_stay(self) -> None:
         self._stalled_at = math.inf
         self._asked_in: int | None = None
-        self._evidence: bytes | None = None
+        self._evidence: memoryview | None = None
         self._has_dumped = False
 
     @property
@@ -82,7 +82,7 @@ class StallMachine:
             self._link.post(STALLS, replace(self._status, patience=seconds), urgent=True)
 
     def leave(self, last: Status, farewell: Snapshot) -> None:
-        self.state, evidence = LEFT, farewell.to_bytes()
+        self.state, evidence = LEFT, farewell.packed()
         status = replace(last, state=LEFT, patience=-math.inf, evidence=evidence, is_final=True)
         self._link.post(STALLS, status, urgent=True)
         if self._link.rank == 0:
@@ -133,22 +133,28 @@ class StallMachine:
 
     def _post(self, status: Status) -> None:
         link, now = self._link, self._clock()
-        if self.state is not STALLED and not self.ruling.is_open:
+        is_witness = self.ruling.is_witness(link.rank, status) or link.is_leading
+        if not (is_witness and (self.state is STALLED or self.ruling.is_open)):
             self._evidence, self._has_dumped = None, False
         elif self._evidence is None:
-            self._evidence = self._local.snapshot(with_dump=False).to_bytes()
+            self._evidence = self._local.snapshot(with_dump=False).packed()
         # A dump can freeze the process, so the first answer must be out, and the judge goes last.
         elif (
             not self._has_dumped
             and link.flush()
             and (not link.is_leading or self._judge.has_all_other_answers)
         ):
-            self._evidence, self._has_dumped = self._local.snapshot(with_dump=True).to_bytes(), True
+            self._evidence, self._has_dumped = self._local.snapshot(with_dump=True).packed(), True
         status.state, status.stalled_for = self.state, max(now - self._stalled_at, 0.0)
-        status.inquiry, status.evidence = self._last_inquiry, self._evidence
+        status.inquiry, status.judged = self._last_inquiry, self.ruling.judged
+        status.evidence = self._evidence
         status.is_final = self.is_ready_to_exit if self.state is ABORTING else self._has_dumped
         stay = status.is_lingering and (status.since, status.is_waiting, status.is_blocked)
-        news = (self.state, stay, self._evidence, status.is_final, status.work is None)
+        state = (
+            self.state if is_witness else HEALTHY
+        )  # The heartbeat tells of the others soon enough.
+        standing = state, state is STALLED and status.judged
+        news = (standing, stay, self._evidence, status.is_final, status.work is None)
         is_called_for = self.state.is_stall or self.ruling.is_stalled or self.ruling.is_open
         urgent = (
             news != self._posted_news

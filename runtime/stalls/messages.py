@@ -5,10 +5,14 @@ from enum import Enum
 
 import msgspec
 
-from ...formats.stall_report import RankState
+from ...formats.stall_report import Collective, RankState
+from ..ranks.backend import UNNAMED
 from ..ranks.link import Topic
 from .processes import Process
 from .snapshot import Snapshot, of_silent_rank
+
+_WAITING_WITNESSES = 1_024
+_SOME_COLLECTIVE = Collective(UNNAMED)
 
 
 class StallState(Enum):
@@ -41,21 +45,26 @@ class Status(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     state: StallState = StallState.HEALTHY
     stalled_for: float = 0.0
     inquiry: int = 0  # The last that it has heard of.
-    evidence: bytes | None = None
+    judged: int = 0  # The last whose verdict it has heard.
+    evidence: memoryview | None = None  # A view, so that the leader holds no second copy.
     is_final: bool = False  # It has added the recorder's dump, or is ready for the abort.
 
-    def snapshot(self, rank: int) -> Snapshot:
+    def snapshot(self, rank: int, is_heard: bool = False) -> Snapshot:
+        """A rank that `is_heard` and has given no evidence is no witness, and so waits."""
         if self.evidence:
-            return Snapshot.from_bytes(self.evidence)
-        last = RankState(rank, "silent", self.host, self.process.pid, self.phase, self.train_step)
-        return of_silent_rank(last, self.process)
+            return Snapshot.unpack(self.evidence)
+        place = self.host, self.process.pid, self.phase, self.train_step
+        if is_heard:
+            return Snapshot(RankState(rank, "waiting", *place, collective=_SOME_COLLECTIVE))
+        return of_silent_rank(RankState(rank, "silent", *place), self.process)
 
 
 class Ruling(msgspec.Struct, array_like=True, kw_only=True):
     """The leader's announcement."""
 
     inquiry: int = 0
-    is_open: bool = False  # Every rank is to post its evidence.
+    is_open: bool = False  # The witnesses are to post their evidence.
+    asks_all: bool = False
     judged: int = 0  # The last inquiry that ended in a verdict.
     is_deadlock: bool = False  # That verdict proved one.
     is_stalled: bool = False
@@ -66,6 +75,10 @@ class Ruling(msgspec.Struct, array_like=True, kw_only=True):
     all_are_ready: bool = False
     patience: float = -math.inf  # The longest of any rank.
     first_rank: Status | None = None  # For when the store has gone with it.
+
+    def is_witness(self, rank: int, status: Status) -> bool:
+        """Thousands of ranks that only wait would add seconds to a verdict, and nothing else."""
+        return self.asks_all or rank < _WAITING_WITNESSES or not status.is_waiting
 
 
 STALLS = Topic("stalls", Status, Ruling)

@@ -13,9 +13,9 @@ import tempfile
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import psutil
 
 from ...common.processes import ProcessState, pid_namespace, state_of
@@ -26,8 +26,7 @@ DUMP_SIGNAL = int(getattr(signal, "SIGURG", 0))
 _DUMP_GLANCES = 15
 
 
-@dataclass(frozen=True)
-class Process:
+class Process(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Names a process beyond doubt: ids are reused, and containers share host names."""
 
     pid: int

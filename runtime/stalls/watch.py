@@ -10,6 +10,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
+from msgspec.structs import asdict
+
 from ...common.guard import guarded, shielded
 from ...common.polling import comes_true
 from ...common.worker import Worker
@@ -237,7 +239,7 @@ class StallWatch:
         name = f"stalls/{run.id}-rank{run.rank}-gil.txt"
         beat = Beat(
             rank=run.rank,
-            process=vars(process),
+            process=asdict(process),
             watchdog_thread=self._watchdog_thread,
             place=f"in {phase} at step {step}",
             limit=limit,

@@ -9,11 +9,14 @@ from numpy.typing import NDArray
 from ...common.formatting import duration, rank_list
 from ..run.finding import Finding
 from ..steps.phases import BACKWARD, DATA, FORWARD, STEP_PHASES
-from .step_table import OWN, STARVED, WHOLE, Table
+from .step_table import COLUMNS, OWN, STARVED, WHOLE, Table
 
 SHORT_WINDOW = 28
 LONG_WINDOW = 192
-_STEPS_A_ROW = 6  # In the long window.
+# Each window's steps, those in a row of it, and its average. The short one is quick; the long one
+# sees through noise and occasional slow steps.
+_WINDOWS: tuple[tuple[int, int, Any], ...] = (SHORT_WINDOW, 1, np.median), (LONG_WINDOW, 6, np.mean)
+_ROWS_A_BLOCK = 4
 _LEAST_SHARE = 0.12
 _LEAST_SECONDS = 0.0015
 _LEAST_SIGNAL_TO_NOISE = 6.5
@@ -61,14 +64,18 @@ class SlowRank:
 
 
 def digest(table: Table) -> Table:
-    """All that a rank tells of its steps: the long window's means, and then the short window.
+    """All that a rank tells of its steps: the short window and, if it has that, the long one.
 
-    Of a table that is too short for a window, that window is left out.
+    A window is each column's typical value, and then its own work and its data time, row by row.
     """
-    short = table[-SHORT_WINDOW:] if len(table) >= SHORT_WINDOW else table[:0]
-    long = table[-LONG_WINDOW:] if len(table) >= LONG_WINDOW else table[:0]
-    means = long.reshape(-1, _STEPS_A_ROW, table.shape[1]).mean(axis=1)
-    return np.concatenate([means, short]).astype(np.float16)
+    parts = [np.empty(0)]
+    for steps, steps_a_row, average in _WINDOWS:
+        if len(table) >= steps:
+            rows = table[-steps:].reshape(-1, steps_a_row, COLUMNS).mean(axis=1)
+            typical = average(rows, axis=0)
+            typical[STARVED] = rows[:, STARVED].mean()
+            parts += typical, rows[:, OWN].sum(axis=1), rows[:, _DATA]
+    return np.concatenate(parts).astype(np.float16)
 
 
 class Stragglers:
@@ -79,11 +86,10 @@ class Stragglers:
         self._slow_since: dict[int, float] = {}
         self._last_slow_step: dict[int, int] = {}
 
-    def check(self, ranks: list[int], tables: Table, step: int, now: float) -> list[SlowRank]:
-        """The new stragglers, worst first. `tables` has each rank's digest of the same steps."""
-        # The short window is quick; the long one sees through noise and occasional slow steps.
-        slow = _find(ranks, tables[:, :-SHORT_WINDOW], 8, np.mean)
-        slow |= _find(ranks, tables[:, -SHORT_WINDOW:], 7, np.median)
+    def check(self, ranks: list[int], digests: Table, step: int, now: float) -> list[SlowRank]:
+        """The new stragglers, worst first. Each rank's digest is of the same steps."""
+        short, long = np.split(digests, [COLUMNS + 2 * SHORT_WINDOW], axis=1)
+        slow = _find(ranks, long, np.mean) | _find(ranks, short, np.median)
         self._slow_since = {rank: self._slow_since.get(rank, now) for rank in slow}
         self._last_slow_step |= dict.fromkeys(slow, step)
         for rank in list(self.named):
@@ -103,20 +109,15 @@ class Stragglers:
         return sorted(new, key=lambda found: -found.cost_share)
 
 
-def _find(ranks: list[int], tables: Table, blocks: int, average: Any) -> dict[int, SlowRank]:
-    if len(ranks) < 2 or not tables.shape[1]:
+def _find(ranks: list[int], window: Table, average: Any) -> dict[int, SlowRank]:
+    if len(ranks) < 2 or not window.shape[1]:
         return {}
-    own = tables[:, :, OWN].sum(axis=2, dtype=np.float32)
+    typical = window[:, :COLUMNS].astype(np.float32)
+    own, data = np.split(window[:, COLUMNS:], 2, axis=1)
     usual_own = _of_the_others(own)
     least = np.maximum(_LEAST_SHARE * average(usual_own, axis=1), _LEAST_SECONDS)
-    data = tables[:, :, _DATA].astype(np.float32)
-    by_total = _stands_out(own - usual_own, least, blocks, average)
-    by_data = _stands_out(data - _of_the_others(data), least, blocks, average)
-    if not (by_total | by_data).any():
-        return {}
-    columns = (tables[:, :, at].astype(np.float32) for at in range(tables.shape[2]))
-    typical = np.stack([average(column, axis=1) for column in columns], axis=1)
-    typical[:, STARVED] = tables[:, :, STARVED].mean(axis=1)
+    by_total = _stands_out(own - usual_own, least, average)
+    by_data = _stands_out(data - _of_the_others(data), least, average)
     others = _of_the_others(typical)
     found = {}
     for row in np.flatnonzero(by_total | by_data):
@@ -145,13 +146,13 @@ def _find(ranks: list[int], tables: Table, blocks: int, average: Any) -> dict[in
 def _of_the_others(values: Table) -> Table:
     """For each rank (row), the lower median of the other ranks."""
     middle = (len(values) - 2) // 2
-    ordered = np.partition(values, (middle, middle + 1), axis=0)
+    ordered = np.partition(values.astype(np.float32), (middle, middle + 1), axis=0)
     return np.asarray(np.where(values > ordered[middle], ordered[middle], ordered[middle + 1]))
 
 
-def _stands_out(excess: Table, least: Table, blocks: int, average: Any) -> NDArray[np.bool_]:
+def _stands_out(excess: Table, least: Table, average: Any) -> NDArray[np.bool_]:
     """Whose excess is large, shows in every part of the window, and is far above the noise."""
-    in_blocks = average(excess.reshape(len(excess), blocks, -1), axis=2)
+    in_blocks = average(excess.reshape(len(excess), -1, _ROWS_A_BLOCK), axis=2)
     size = np.median(in_blocks, axis=1)
     if average is np.median:
         # 1.86 turns a median deviation into the standard error of a median, times root n.

@@ -127,13 +127,13 @@ class PaceWatch:
         if is_patient and any(post.asked != asked for _, post, _ in link.posts(_PACE)):
             return
         self._is_asking, own = False, self._answer[1]
-        rows = len(own) // (COLUMNS * np.float16().itemsize)
-        tables, hosts = np.empty((link.world_size, rows, COLUMNS), np.float16), dict[int, str]()
+        digests, hosts = bytearray(), dict[int, str]()
         for rank, post, _ in link.posts(_PACE):
             if post.asked == asked and len(post.digest) == len(own):
-                tables[len(hosts)] = np.frombuffer(post.digest, np.float16).reshape(rows, COLUMNS)
+                digests += post.digest
                 hosts[rank] = post.host
-        if found := self._stragglers.check(list(hosts), tables[: len(hosts)], asked, now):
+        rows = np.frombuffer(digests, np.float16).reshape(len(hosts), len(own) // 2)
+        if found := self._stragglers.check(list(hosts), rows, asked, now):
             worst, *others = found
             also = [each.rank for each in others]
             self._report(worst.finding(hosts[worst.rank], also, self._train_step))

@@ -11,4 +11,4 @@ def test_the_same_tests_pass_on_jax(tmp_path):
     options = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'jax'}"]
     env = {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu", "PYTEST_ADDOPTS": ""}
     outcome = run_python(["-m", "pytest", *options, *files], env=env, cwd=ROOT, timeout=500)
-    assert outcome.having("passed, 4 skipped"), outcome.output
+    assert outcome.having("passed, 5 skipped"), outcome.output

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stepwatch.runtime.stalls import watch
+from stepwatch.runtime.stalls import messages, watch
 from tests.runtime.ranks.job import Job
 
 pytestmark = pytest.mark.usefixtures("no_faults")
@@ -37,6 +37,32 @@ def test_a_large_job_gets_one_verdict_and_few_lines(frozen, in_a_file, log):
     job.recover()
     job.run(5)
     assert (len(job.verdicts()), job.states) == (1, {"healthy"})
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_of_very_many_waiting_ranks_only_the_first_give_evidence(frozen, monkeypatch, log):
+    monkeypatch.setattr(messages, "_WAITING_WITNESSES", 4)
+    job = healthy(12, stall_seconds=8)
+    job.hang(9, frozen=frozen)
+    job.run(12)
+    assert (job.verdicts(), job.states) == ([(0, (9,))], {"judged"})
+    assert log.having("ranks 4-8, 10-11 wait in collective; ranks 0-3 wait in all_reduce #1682")
+    assert not any(each.training.dumps for each in job.ranks[4:9])
+
+
+@pytest.mark.parametrize("one_is_late", [False, True])
+def test_all_give_evidence_where_no_rank_is_plainly_at_fault(one_is_late, monkeypatch):
+    monkeypatch.setattr(messages, "_WAITING_WITNESSES", 4)
+    job = healthy(12, stall_seconds=8)
+    job.hang(9, "checkpoint")
+    if one_is_late:
+        job.run(2)
+        job.ranks[0].training.times_out_in = 5.0
+    else:
+        job.ranks[9].training.stand(job.clock(), waits_in="barrier")
+    job.run(12)
+    assert job.verdicts() == [(0, (9,))]
+    assert all(each.training.dumps for each in job.ranks)
 
 
 @either_store
