@@ -2,7 +2,7 @@
 
 Each rank has its own connection, and runs the real link, stall machine, pace check, trigger and
 summary transport. Only its training is made up. The store and rank 0 have a process each, so that
-rank 0 can be measured. All other ranks share one thread, so times err on the slow side.
+rank 0 can be measured. All other ranks share two threads, so times err on the slow side.
 
 The job trains with one slow rank, records a triggered window, and then hangs twice.
 """
@@ -28,6 +28,7 @@ from stepwatch.callbacks.profiler.scheduled_profiler import ScheduledProfiler
 from stepwatch.callbacks.profiler.summaries import SummaryCollector, SummaryTransport
 from stepwatch.common.log import logger
 from stepwatch.common.worker import Worker
+from stepwatch.runtime.stalls.messages import _WAITING_WITNESSES
 from stepwatch.runtime.stalls.timer import Limits
 from tests.support.ranks import store_on_loopback
 from tests.support.simulated import SimulatedBackend, SimulatedRank
@@ -45,9 +46,9 @@ class Script:
     def __init__(self, size, stall_seconds):
         self.size, self.limits = size, Limits(stall_seconds)
         self.straggler, self.recorders = size // 3, SETTINGS.recorders(size)
-        self.port, self.joined, self.culprit, self.freezes = (FORK.RawValue("i") for _ in range(4))
+        self.port, self.culprit, self.freezes = (FORK.RawValue("i") for _ in range(3))
         self.began, self.hung_at = FORK.RawValue("d", math.inf), FORK.RawValue("d", math.inf)
-        self.calls = FORK.RawValue("q")
+        self.joined, self.calls = FORK.Value("i"), FORK.Value("q")
 
     def dial(self):
         from torch.distributed import TCPStore
@@ -89,40 +90,46 @@ def serve(script):
     threading.Event().wait()
 
 
-def follow(script, folder):
+def follow(script, folder, numbers):
     """A real rank ticks ten times a second. These tick only when that can change something."""
     logger.handlers, shared = [logging.NullHandler()], script.dial()
-    ranks = [script.make(number, shared, folder) for number in range(1, script.size)]
-    pause = ranks[0].link.round_seconds
-    for rank in ranks:
+    ranks = {number: script.make(number, shared, folder) for number in numbers}
+    pause = ranks[numbers[0]].link.round_seconds
+    for rank in ranks.values():
         script.play(rank)
-        for _ in range(2):
+        while not rank.link.is_linked:
             rank.link.exchange()
-    script.joined.value, start = 1, time.monotonic()
-    rounds = [(start + pause * at / len(ranks), at) for at in range(len(ranks))]
-    alarms, alarmed_for = [], math.inf
+        rank.link.exchange()
+    with script.joined.get_lock():
+        script.joined.value += len(ranks)
+    start = time.monotonic()
+    rounds = [(start + pause * at / len(ranks), number) for at, number in enumerate(ranks)]
+    alarms, limit_at, witnesses = [], math.inf, set()
     while True:
-        if script.hung_at.value != alarmed_for:
-            alarmed_for = script.hung_at.value
-            alarms = [(alarmed_for + script.limits.stall_seconds, at) for at in range(len(ranks))]
-        due, at = heapq.heappop(queue := alarms if alarms and alarms[0] < rounds[0] else rounds)
+        if script.hung_at.value + script.limits.stall_seconds != limit_at:
+            limit_at = script.hung_at.value + script.limits.stall_seconds
+            witnesses = {n for n in ranks if n < _WAITING_WITNESSES or n == script.culprit.value}
+            alarms = [(limit_at, number) for number in sorted(witnesses)]
+        due, number = heapq.heappop(queue := alarms if alarms and alarms[0] < rounds[0] else rounds)
         if (early := due - time.monotonic()) > 0:
             time.sleep(early)
-        rank, before = ranks[at], ranks[at].backend.connection.calls
+        rank, before = ranks[number], ranks[number].backend.connection.calls
         if script.play(rank):
             if queue is rounds or rank.link._is_urgent:
                 rank.link.exchange()
             for _ in range(3):  # It answers, and in a stall then adds its dump.
-                is_stalled = due >= script.hung_at.value + script.limits.stall_seconds
-                script.play(rank) if is_stalled else rank.listener.tick()
+                script.play(
+                    rank
+                ) if due >= limit_at and number in witnesses else rank.listener.tick()
                 if not rank.link._is_urgent:
                     break
                 rank.link.exchange()
             if queue is alarms and rank.state.value == "healthy" and script.hung_at.value < due:
-                heapq.heappush(alarms, (max(rank.stalls._machine._wait_until, due) + 0.1, at))
-        script.calls.value += rank.backend.connection.calls - before
+                heapq.heappush(alarms, (max(rank.stalls._machine._wait_until, due) + 0.1, number))
+        with script.calls.get_lock():
+            script.calls.value += rank.backend.connection.calls - before
         if queue is rounds:
-            heapq.heappush(rounds, (max(due, time.monotonic() - pause / 2) + pause, at))
+            heapq.heappush(rounds, (max(due, time.monotonic() - pause / 2) + pause, number))
 
 
 class Leader:
@@ -181,7 +188,7 @@ class Leader:
 def lead(script, folder, results):
     leader = Leader(script, folder)
     link = leader.rank.link
-    leader.run_until(lambda: script.joined.value, 600)
+    leader.run_until(lambda: script.joined.value == script.size - 1, 600)
     leader.run_until(lambda: False, 2 * link.round_seconds)
     script.began.value, before = time.monotonic(), leader.counters()
     leader.run_until(lambda: leader.rank.training.step > STEPS_BEFORE + 10)
@@ -222,7 +229,11 @@ def measure(size, stall_seconds):
             start(serve)
             while not script.port.value:
                 time.sleep(0.05)
-            start(follow, folder)  # As in a real job, every process is older than the run.
+            # As in a real job, every process is older than the run. Those that answer in a stall
+            # do not queue behind the heartbeats of all the rest.
+            split = min(size, _WAITING_WITNESSES)
+            for numbers in filter(None, (range(1, split), range(split, size))):
+                start(follow, folder, numbers)
             start(lead, folder, sender)
             while not results.poll(1):
                 assert all(each.is_alive() for each in processes), "a process has failed"

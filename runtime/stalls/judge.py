@@ -47,7 +47,8 @@ class Judge:
             self._readings, self._read_at = link.readings, now
         if is_fresh or link.world_size <= _FEW_RANKS:
             self._weigh_posts(ruling)
-        link.reads_eagerly = ruling.is_open or ruling.aborts
+        is_near = ruling.someone_waits and abs(self._wait_until - now) < link.round_seconds
+        link.reads_eagerly = is_near or ruling.is_open or ruling.aborts
         is_news = replace(ruling, first_rank=before.first_rank) != before or not before.first_rank
         is_news |= ruling.someone_waits and self._wait_until > max(
             self._announced_until + self._limits.notice_seconds, now
