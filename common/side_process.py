@@ -47,7 +47,7 @@ class SideProcess:
         result: _Result
         try:
             _, requests, replies = self._running or self._start()
-            pickle.dump((function, args, kwargs), requests, protocol=5)
+            pickle.dump((function, args, kwargs), requests)
             requests.flush()
             problem, result = pickle.load(replies)
         except (EOFError, OSError, ValueError, pickle.UnpicklingError):

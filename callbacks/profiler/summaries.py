@@ -5,7 +5,6 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
-from pickle import PickleBuffer
 from typing import NamedTuple
 
 import msgspec
@@ -32,7 +31,7 @@ class _Delivery(msgspec.Struct):
 
     window_start: int
     rank: int
-    summary: memoryview | None  # A view of its parcel, so that rank 0 holds no second copy.
+    summary: bytes | None
     problem: str | None
 
 
@@ -62,9 +61,7 @@ class SummaryTransport:
         on_stored: Callable[[], None] | None,
     ) -> None:
         """`outcome` is a summary, the reason for none, or None if this rank was not to record."""
-        summary, problem = (
-            (memoryview(outcome), None) if isinstance(outcome, bytes) else (None, outcome)
-        )
+        summary, problem = (outcome, None) if isinstance(outcome, bytes) else (None, outcome)
         if on_stored and summary:
             self._on_stored[window.start] = on_stored
         self._pass_on(window, _Delivery(window.start, self._run.rank, summary, problem))
@@ -147,9 +144,9 @@ class SummaryCollector(SummaryTransport):
         if not self._keeps_traces:
             self._run.link.announce(self._topic, self._stored)
 
-    def _analyse(self, summaries: list[memoryview]) -> bool:
+    def _analyse(self, summaries: list[bytes]) -> bool:
         """Return whether the run folder now has the result."""
-        given = self._analysis_so_far, list(map(PickleBuffer, summaries)), self._export_types
+        given = self._analysis_so_far, summaries, self._export_types
         self.verdict, files = self._run.helper.call(extend, *given)
         self._analysis_so_far = files["analysis.json"]
         for line in self.verdict if self.gather_until == math.inf else ():  # Else the end says it.

@@ -149,10 +149,10 @@ class RankLink:
         self._flushed.clear()
         self._ticker.wake()
 
-    def parcels(self, topic: Topic[_Up, _Down]) -> list[bytes]:
+    def parcels(self, topic: Topic[_Up, _Down]) -> Iterator[bytes]:
         """For rank 0: those that have come since the last call."""
         come = self._parcels[topic.name]
-        return [come.popleft() for _ in range(len(come))]
+        return (come.popleft() for _ in range(len(come)))
 
     def offer_to_lead(self) -> None:
         """Call while the leader is silent. One rank then stands in until rank 0 is heard again."""

@@ -49,7 +49,7 @@ class StallMachine:
     def _begin_stay(self) -> None:
         self._stalled_at = math.inf
         self._asked_in: int | None = None
-        self._evidence: memoryview | None = None
+        self._evidence: bytes | None = None
         self._has_dumped = False
 
     @property

@@ -46,7 +46,7 @@ class Status(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     stalled_for: float = 0.0
     inquiry: int = 0  # The last that it has heard of.
     judged: int = 0  # The last whose verdict it has heard.
-    evidence: memoryview | None = None  # A view, so that the leader holds no second copy.
+    evidence: bytes | None = None
     is_final: bool = False  # It has added the recorder's dump, or is ready for the abort.
 
     def snapshot(self, rank: int, is_heard: bool = False) -> Snapshot:

@@ -26,12 +26,12 @@ class Snapshot:
     stacks: dict[str, Frames] = field(default_factory=dict)
     wait_is_certain: bool = True
 
-    def packed(self) -> memoryview:
+    def packed(self) -> bytes:
         stacks = zlib.compress(msgspec.json.encode(self.stacks), 1)
-        return memoryview(msgspec.msgpack.encode((self.state, stacks, self.wait_is_certain)))
+        return msgspec.msgpack.encode((self.state, stacks, self.wait_is_certain))
 
     @classmethod
-    def unpack(cls, data: memoryview) -> Snapshot:
+    def unpack(cls, data: bytes) -> Snapshot:
         state, stacks, is_certain = _decoder.decode(data)
         return cls(state, _unpack_stacks(stacks), is_certain)
 

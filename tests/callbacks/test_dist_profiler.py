@@ -1,6 +1,7 @@
 import json
 import re
 import sqlite3
+import zlib
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
@@ -155,7 +156,9 @@ def test_the_analysis_holds_only_the_newest_windows(monkeypatch, no_faults):
 
     monkeypatch.setattr(run_analysis, "_MOST_WINDOWS", 3)
     summary = summarize(str(trace_paths("run")[0])).to_bytes()
-    _, files = run_analysis.extend(Path("run/analysis.json").read_bytes(), [summary], ())
+    _, files = run_analysis.extend(
+        Path("run/analysis.json").read_bytes(), [zlib.compress(summary)], ()
+    )
     kept = Analysis.from_json(files["analysis.json"]).windows
     assert [window.steps for window in kept] == [[2], [3], [0]]
 

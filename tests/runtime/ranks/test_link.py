@@ -90,7 +90,7 @@ def test_a_parcel_above_the_stores_limit_arrives_and_leaves_nothing_there():
     for rank, parcel in zip(job.ranks[1:], sent, strict=True):
         rank.link.send(PARCELS, parcel)
     job.run(0.3)
-    assert (job.ranks[0].link.parcels(PARCELS), job.ranks[0].link.parcels(PARCELS)) == (sent, [])
+    assert [list(job.ranks[0].link.parcels(PARCELS)) for _ in range(2)] == [sent, []]
     assert job.store.num_keys() == keys + 1  # The list of parcels.
 
 
@@ -107,7 +107,7 @@ def test_every_use_comes_back_after_the_store_has_been_away(loses_its_keys, log)
     for rank in job.ranks if loses_its_keys else ():
         rank.backend.connection.raw = job.store = job.store if rank.rank else dist.HashStore()
     job.run(30)
-    assert job.ranks[0].link.parcels(PARCELS) == [b"summary"]
+    assert list(job.ranks[0].link.parcels(PARCELS)) == [b"summary"]
     assert [finding.ranks for _, finding in job.findings("straggler")] == [(2,)]
     assert job.ranks[0].windows[-1:] == job.ranks[1].windows == job.ranks[2].windows != []
     job.hang(1)
