@@ -111,7 +111,8 @@ class StallWatch:
             self._run.helper.tell("beat", run=self._run.id, beat=None)
             last = self._rank.look()
             self._adopt_sentinels_alert(before)
-            if not failed or self._rank.reading.position != before.position:
+            # An exception changes the phase on its way out, so only a further step counts.
+            if not failed or self._rank.reading.position.step > before.position.step:
                 self._recover()
             note = "its run failed" if failed else "its run ended"
             self._machine.leave(last, self._rank.farewell(note))

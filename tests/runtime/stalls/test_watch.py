@@ -173,6 +173,18 @@ def test_nothing_is_said_once_the_run_has_raised(make_rank):
     assert (rank.alerts, rank.watch.is_stalling()) == ([], False)
 
 
+@pytest.mark.parametrize("steps, kinds", [(0, ["stall"]), (2, ["stall", "recovered"])])
+def test_an_exception_that_ends_a_stall_is_no_recovery(steps, kinds, make_rank):
+    rank = make_rank()
+    rank.train(3)
+    rank.stay("forward", 32)
+    for _ in range(steps):
+        rank.recorder.end_step()
+    rank.recorder.enter("epoch end")
+    rank.watch.close(failed=True)
+    assert rank.kinds == kinds
+
+
 def test_a_callable_gets_the_report_that_is_in_the_run_folder(make_rank, log):
     reports = []
     rank = make_rank(on_stall=reports.append)
