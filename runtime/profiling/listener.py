@@ -7,7 +7,7 @@ is past them, or has not answered as they come near, rank 0 withdraws them and t
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ class Listener:
         link: RankLink,
         name: str,
         queue: WindowQueue,
-        recorders: Container[int],
+        recorders: Collection[int],
         cooldown_seconds: float,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -49,6 +49,7 @@ class Listener:
         self._proposed: PlannedWindow | None = None
         self._withdraw_at = self._refusals = 0
         self._cool_from = -math.inf
+        self._all_joined_at = clock() + link.silent_after * link.has_store
         self._recent = deque([(clock(), queue.step)], maxlen=16)
         link.post(self._topic, {}, urgent=link.is_sparing)
 
@@ -82,11 +83,14 @@ class Listener:
 
     def _has_settled_the_first_wish(self) -> bool:
         window = self._proposed or self._propose(self._wishes[0])
-        answers = {
-            booked.get(window.begin)
+        heard = {
+            rank: booked.get(window.begin)
             for rank, booked, _ in self._link.posts(self._topic)
-            if window.reason != "schedule" and self._records(rank, window)
+            if self._records(rank, window)
         }
+        # At first, a rank that has not posted may still come. Later, it has no profiler.
+        expected = self._recorders if self._clock() < self._all_joined_at else ()
+        answers = {heard.get(rank) for rank in (*heard, *expected) if window.reason != "schedule"}
         if answers <= {True}:
             self._agreed.append(window)
             self._proposed, self._refusals = None, 0

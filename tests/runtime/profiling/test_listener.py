@@ -42,6 +42,16 @@ def test_no_rank_records_steps_that_one_heard_of_too_late():
     assert taken(job) == [taken(job)[0]] * 3
 
 
+def test_a_trigger_at_the_very_start_waits_for_ranks_that_are_still_to_come():
+    job = Job(3)
+    job.ranks[0].listener.on_slowdown("straggler")
+    deaf(job.ranks[2])
+    job.run(1.5)
+    deaf(job.ranks[2], False)
+    job.run(20)
+    assert taken(job) == [taken(job)[0]] * 3 != [[]] * 3
+
+
 def test_a_rank_that_has_booked_a_window_needs_to_hear_nothing_more():
     job = triggered(3)
     job.run(0.3)
