@@ -45,9 +45,10 @@ def test_no_rank_records_steps_that_one_heard_of_too_late():
 def test_a_trigger_at_the_very_start_waits_for_ranks_that_are_still_to_come():
     job = Job(3)
     job.ranks[0].listener.on_slowdown("straggler")
-    deaf(job.ranks[2])
+    job.ranks[2].is_frozen = True
     job.run(1.5)
-    deaf(job.ranks[2], False)
+    assert taken(job) == [[], [], []]
+    job.ranks[2].is_frozen = False
     job.run(20)
     assert taken(job) == [taken(job)[0]] * 3 != [[]] * 3
 
