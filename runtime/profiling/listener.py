@@ -7,7 +7,7 @@ is past them, or has not answered as they come near, rank 0 withdraws them and t
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ class Listener:
         link: RankLink,
         name: str,
         queue: WindowQueue,
-        recorders: Collection[int],
+        recorders: Container[int],
         cooldown_seconds: float,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -49,7 +49,8 @@ class Listener:
         self._proposed: PlannedWindow | None = None
         self._withdraw_at = self._refusals = 0
         self._cool_from = -math.inf
-        self._all_joined_at = clock() + link.silent_after * link.has_store
+        # Sooner, ranks may be still to come, and the pace that gives the lead is not known.
+        self._proposes_from = clock() + link.silent_after * link.has_store
         self._recent = deque([(clock(), queue.step)], maxlen=16)
         link.post(self._topic, {}, urgent=link.is_sparing)
 
@@ -64,7 +65,8 @@ class Listener:
     def tick(self) -> None:
         self._recent.append((self._clock(), self._queue.step))
         self._follow()
-        while self._wishes and self._has_settled_the_first_wish():
+        is_ready = self._clock() >= self._proposes_from
+        while is_ready and self._wishes and self._has_settled_the_first_wish():
             wish, window = self._wishes.popleft(), self._agreed[-1]
             info(f"profiling {window} ({wish.reason})")
             if wish.on_booked:
@@ -83,14 +85,11 @@ class Listener:
 
     def _has_settled_the_first_wish(self) -> bool:
         window = self._proposed or self._propose(self._wishes[0])
-        heard = {
-            rank: booked.get(window.begin)
+        answers = {
+            booked.get(window.begin)
             for rank, booked, _ in self._link.posts(self._topic)
-            if self._records(rank, window)
+            if window.reason != "schedule" and self._records(rank, window)
         }
-        # At first, a rank that has not posted may still come. Later, it has no profiler.
-        expected = self._recorders if self._clock() < self._all_joined_at else ()
-        answers = {heard.get(rank) for rank in (*heard, *expected) if window.reason != "schedule"}
         if answers <= {True}:
             self._agreed.append(window)
             self._proposed, self._refusals = None, 0

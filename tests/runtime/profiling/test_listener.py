@@ -10,7 +10,7 @@ pytestmark = pytest.mark.usefixtures("no_faults")
 
 def triggered(size, **options):
     job = Job(size, **options)
-    job.run(2)
+    job.run(3)
     job.ranks[0].listener.on_slowdown("straggler")
     return job
 
