@@ -8,7 +8,17 @@ import msgspec
 from .version import FORMAT
 
 FindingKind = Literal[
-    "slow", "stall", "culprit", "recovered", "abort", "straggler", "slowdown", "data_bound"
+    "slow",
+    "stall",
+    "culprit",
+    "recovered",
+    "abort",
+    "crash",
+    "straggler",
+    "imbalance",
+    "pauses",
+    "slowdown",
+    "data_bound",
 ]
 
 

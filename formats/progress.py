@@ -4,7 +4,18 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 State = Literal["running", "stalled", "finished", "failed"]
-AlertKind = Literal["stall", "culprit", "recovered", "abort", "straggler", "slowdown", "data_bound"]
+AlertKind = Literal[
+    "stall",
+    "culprit",
+    "recovered",
+    "abort",
+    "crash",
+    "straggler",
+    "imbalance",
+    "pauses",
+    "slowdown",
+    "data_bound",
+]
 
 
 @dataclass(frozen=True)

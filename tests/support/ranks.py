@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.support.fork_server import ForkedPython
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -69,17 +70,23 @@ def store_environment(store):
 class Process:
     """A command in a process group of its own, with stdout and stderr together in a file."""
 
-    def __init__(self, command, env=None, cwd=None):
+    def __init__(self, command, env=None, cwd=None, forked=False):
+        """A `forked` Python starts at once, with torch already imported."""
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
-        self._popen = subprocess.Popen(
-            [str(word) for word in command],
-            env={**os.environ, **QUIET_ENVIRONMENT, "PYTHONPATH": str(ROOT), **(env or {})},
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        words = [str(word) for word in command]
+        env = {**os.environ, **QUIET_ENVIRONMENT, "PYTHONPATH": str(ROOT), **(env or {})}
+        if forked:
+            self._popen = ForkedPython(words[1:], env, cwd, self._log.name)
+        else:
+            self._popen = subprocess.Popen(
+                words,
+                env=env,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
         self.pid = self._popen.pid
 
     @property
@@ -116,7 +123,7 @@ class Ranks:
     `store_on_loopback(int(os.environ["MASTER_PORT"]))` and keep it before it joins the group.
     """
 
-    def __init__(self, arguments, world_size=2, env=None, cwd=None, hosted=True):
+    def __init__(self, arguments, world_size=2, env=None, cwd=None, hosted=True, forked=True):
         self.store = store_on_loopback()
         common = {
             **store_environment(self.store),
@@ -130,7 +137,7 @@ class Ranks:
             self.store, common["MASTER_PORT"] = None, str(free_port())
         command = [sys.executable, *arguments]
         self.processes = [
-            Process(command, {**common, "RANK": str(rank), "LOCAL_RANK": str(rank)}, cwd)
+            Process(command, {**common, "RANK": str(rank), "LOCAL_RANK": str(rank)}, cwd, forked)
             for rank in range(world_size)
         ]
 
@@ -159,9 +166,9 @@ class Ranks:
         self.store = None
 
 
-def run_ranks(arguments, world_size=2, *, env=None, cwd=None, timeout=240, check=True):
+def run_ranks(arguments, world_size=2, *, env=None, cwd=None, timeout=240, check=True, forked=True):
     """Each rank's Outcome. With `check`, all must have ended with status 0."""
-    with Ranks(arguments, world_size, env, cwd) as ranks:
+    with Ranks(arguments, world_size, env, cwd, forked=forked) as ranks:
         outcomes = ranks.wait(timeout)
         assert not check or not any(each.status for each in outcomes), ranks.output
     return outcomes

@@ -121,7 +121,10 @@ def test_under_jax_on_several_hosts_only_rank_0_logs_and_calls_sinks():
         "import jax, os; jax.distributed.initialize("
         f"{address!r}, 2, int(os.environ['RANK']), coordinator_bind_address={address!r})"
     )
-    assert spoke(run_ranks(["-c", ELSEWHERE.format(setup=setup)])) == [(True, True), (False, False)]
+    assert spoke(run_ranks(["-c", ELSEWHERE.format(setup=setup)], forked=False)) == [
+        (True, True),
+        (False, False),
+    ]
 
 
 def test_under_tensorflow_the_chief_is_rank_0():
