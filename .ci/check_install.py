@@ -7,20 +7,12 @@ from pathlib import Path
 
 import stepwatch
 
+NOT_INSTALLED = {"tests", "benchmarks"}
+
 checkout, installed = Path(sys.argv[1]), Path(stepwatch.__file__).parent
 assert checkout not in installed.parents, f"{installed} is the checkout, not an installed copy"
 
-folders = [
-    "api",
-    "integrations",
-    "callbacks",
-    "probe",
-    "reports",
-    "runtime",
-    "analysis",
-    "formats",
-    "common",
-]
+folders = sorted({path.parent.name for path in checkout.glob("*/__init__.py")} - NOT_INSTALLED)
 tracked = subprocess.check_output(["git", "ls-files", *folders], cwd=checkout, text=True).split()
 missing = [name for name in tracked if not (installed / name.removeprefix("api/")).is_file()]
 assert tracked and not missing, f"not installed: {missing}"

@@ -1,0 +1,1 @@
+"""Who holds up a hung job, from the pending calls of its ranks."""
