@@ -13,7 +13,6 @@ from .diagnosis.straggler_activity import doing_instead
 from .diagnosis.verdict import Diagnosis
 from .matching.match import Matching, match
 from .metrics.blame import Blame, assign_blame, wait_matrix
-from .metrics.left_out import without_left_out
 from .metrics.links import measured_links, modelled_links
 from .metrics.split import Split
 from .metrics.timeline import build_timeline
@@ -24,7 +23,6 @@ from .summary import RankSummary
 
 def analyze_window(summaries: Sequence[RankSummary]) -> Window:
     """`summaries` is one item of `split_windows`."""
-    summaries = without_left_out(summaries)
     matching = match(summaries)
     calls, split = matching.calls, Split(matching)
     times = {r: RankTime(each, matching.shifts[r], split) for r, each in calls.summaries.items()}

@@ -164,6 +164,9 @@ class Clocks:
                 loose &= _could_end_apart(calls, best, shift, in_step)
             gaps[np.searchsorted(rows, best.mine[loose])] = 0
         if one_host:
+            # A busy scheduler parts the ends of gloo's calls by any amount, but they still meet.
+            if calls.on_host[rows].all() and np.count_nonzero(gaps < np.inf) >= len(best.mine):
+                return True
             score = self._scores(rows, np.fmin(gaps, self._rival[rows])).sum()
             return bool(score >= TRUST_IN_ONE_HOST * best.plain_score)
         # Allowing for jitter must not excuse an unpaired call, unless it may be another group's.

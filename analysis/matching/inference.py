@@ -16,6 +16,7 @@ SAMPLED_PEERS = 8
 # A collective of a large group also fits each subgroup, so the larger wins unless it fits worse.
 SIZE_BONUS = 0.15
 CLOSENESS_BONUS = 0.02
+LEAST_TELLING_CALLS = 4  # A busy host can part the ends of fewer calls in the same way by chance.
 
 
 def infer_groups(calls: Calls, groups: Groups) -> None:
@@ -37,6 +38,7 @@ def infer_groups(calls: Calls, groups: Groups) -> None:
         for _ in range(2):  # In the second round, each rank knows the later ranks' choices.
             for rank, rows in undecided.items():
                 vote.decide(rank, rows)
+        _reunite(calls, np.concatenate(list(undecided.values())), key)
         for rows in split_by(calls.all[unnamed & (calls.group >= 0)], calls.group):
             calls.groups[calls.group[rows[0]]].in_doubt = bool(
                 (vote.doubts[rows] == calls.group[rows]).all()
@@ -94,7 +96,8 @@ class _Vote:
                 waited = least[other, part] > 2 * least[choice, part] + HOST_JITTER_US
                 inside = set(child.ranks) < set(parent.ranks) and calls.synchronous[rows[part[0]]]
                 if inside and fit[other, part].mean() >= 1 and not waited.any():
-                    if ends_worse(gaps[choice, part], gaps[other, part]):
+                    telling = len(part) >= LEAST_TELLING_CALLS
+                    if telling and ends_worse(gaps[choice, part], gaps[other, part]):
                         choice = other
                     else:
                         self.doubts[rows[part]] = choices[choice]
@@ -132,6 +135,32 @@ class _Vote:
         calls = self._calls
         shorter = np.minimum(calls.duration[first], calls.duration[second])
         return calls.meet(first, second) & (calls.end_gap(first, second) <= FAR_APART_US + shorter)
+
+
+def _reunite(calls: Calls, voted: Ints, key: Ints) -> None:
+    """Each rank votes alone, so their choices can leave a call in a group that nobody else chose.
+
+    Calls that ran at one moment on all ranks of a group, and are divided so, belong to that group.
+    """
+    traced = {rank for rank, rows in calls.of_rank.items() if len(rows)}
+    members = [[rank for rank in group.ranks if rank in traced] for group in calls.groups]
+    sizes = np.array(list(map(len, members)))
+    unnamed = calls.all[~calls.named & calls.synchronous & np.isin(key, key[voted])]
+    for rows in split_by(unnamed, key):
+        by_rank = {int(calls.rank[own[0]]): own for own in split_by(rows, calls.rank)}
+        for group in np.argsort(sizes, kind="stable").tolist():
+            counts = {len(by_rank.get(rank, ())) for rank in calls.groups[group].ranks}
+            # A member without a trace has no calls, and may be the one that a lone call waited for.
+            if sizes[group] < 3 or len(counts) > 1 or 0 in counts:
+                continue
+            table = np.array([by_rank[rank] for rank in members[group]])
+            at_once = calls.start[table].max(axis=0) <= calls.end[table].min(axis=0)
+            chosen, ranks = calls.group[table], set(members[group])
+            inside = [each for each in set(chosen.flat) if ranks.issuperset(members[each])]
+            choosers = labels(chosen.ravel(), np.indices(table.shape)[1].ravel())
+            whole = np.bincount(choosers)[choosers].reshape(table.shape) == sizes[chosen]
+            divided = at_once & np.isin(chosen, inside).all(axis=0) & ~whole.all(axis=0)
+            calls.group[table[:, divided]] = group
 
 
 def _best_in_order(scores: Floats) -> Ints:

@@ -1,16 +1,13 @@
 """Profilers start at different moments. Replay the window as if they had started together.
 
-The ranks that started first wait for the others, and a slow rank hides behind that wait. In the
-replay each rank works as long as it did, and each collective begins when its last rank is there.
+The ranks that started first wait for the others, and a slow rank hides behind that wait.
 """
 
 import numpy as np
-from msgspec.structs import replace
 
-from ..arrays import least_by, split_by
-from ..intervals import Floats, Ints, union
-from ..summary import RankSummary
+from ..intervals import Ints
 from .calls import Calls
+from .replay import moved, replay
 
 TOGETHER_US = 10_000.0  # Ranks begin any step this far apart, with or without a profiler.
 
@@ -21,29 +18,16 @@ def start_together(calls: Calls, collective: Ints, shifts: dict[int, float]) -> 
     late = _late_starts(calls, calls.all[matched], shifts)
     if max(late.values(), default=0) <= TOGETHER_US:
         return {}
-    # From the moment at which its last rank arrives, a collective's ranks move together.
-    full = calls.start[least_by(collective, -calls.start)][collective]
-    meets = matched & (calls.synchronous | calls.receives | (calls.end >= full))
-    # `moves` has a place for the time after each call, and one for each rank's beginning.
-    moves = np.append(np.zeros(len(full)), [-each for each in late.values()])
-    before, turns = calls.all.copy(), {}
-    for place, (rank, rows) in enumerate(calls.of_rank.items(), len(full)):
-        met = rows[meets[rows]]
-        turns[rank] = np.append(place, met[np.argsort(full[met])])
-        before[rows] = turns[rank][np.searchsorted(full[turns[rank][1:]], calls.start[rows])]
-    for rows in split_by(calls.all[matched], full, collective):
-        moves[rows] = (calls.start[rows] + moves[before[rows]]).max() - full[rows[0]]
-    start = calls.start + moves[before]
-    end = np.maximum(calls.end + moves[np.where(meets, calls.all, before)], start)
+    start, end, ranks = replay(calls, collective, late, {})
     if np.abs(end - start - calls.duration).max() <= TOGETHER_US:
         return {}  # The late ranks share no calls with the early ones.
 
     origin = min(shifts[rank] - late[rank] for rank in late)
     calls.start, calls.end, calls.duration = start - origin, end - origin, end - start
-    for rank, turn in turns.items():
+    for rank, (meetings, moves) in ranks.items():
         # The shift stays true for the end of the trace, which is most of it.
-        cuts, last = full[turn[1:]] - shifts[rank], float(moves[turn[-1]])
-        calls.summaries[rank] = _moved(calls.summaries[rank], cuts, moves[turn] - last)
+        last = float(moves[-1])
+        calls.summaries[rank] = moved(calls.summaries[rank], meetings - shifts[rank], moves - last)
         shifts[rank] += last - origin
     return {rank: time for rank, time in late.items() if time > TOGETHER_US}
 
@@ -71,15 +55,3 @@ def _late_starts(calls: Calls, matched: Ints, shifts: dict[int, float]) -> dict[
             np.maximum.at(ends[:, at], np.searchsorted(shared, calls.step[rows]), calls.end[rows])
         began -= np.sort(ends - ends.min(axis=1, keepdims=True), axis=0)[(len(shared) - 1) // 2]
     return dict(zip(calls.of_rank, (began - began.min()).tolist(), strict=True))
-
-
-def _moved(summary: RankSummary, cuts: Floats, moves: Floats) -> RankSummary:
-    """`moves` has what to add before the first cut, and after each."""
-
-    def move(pairs: Floats) -> Floats:
-        moved = pairs + moves[np.searchsorted(cuts, pairs)]
-        return np.asarray(np.maximum.accumulate(moved, axis=1))
-
-    # What can hold a wait stretches and shrinks with it, but compute keeps its length.
-    compute = summary.compute + moves[np.searchsorted(cuts, summary.compute[:, :1])]
-    return replace(summary.retimed(move), compute=union(*compute.T))

@@ -12,6 +12,7 @@ from .clocks import Clocks
 from .groups import Groups, drop_false_sequences, resolve_peers
 from .inference import infer_groups
 from .late_start import start_together
+from .left_out import close_gaps
 from .leftovers import join_leftovers
 from .messages import keep_to_the_message, match_messages
 
@@ -55,5 +56,6 @@ def match(summaries: Sequence[RankSummary]) -> Matching:
     join_leftovers(calls, leader)
     collective = labels(leader)
     keep_to_the_message(calls, collective)
+    close_gaps(calls, collective, shifts)
     late_starts = start_together(calls, collective, shifts)
     return Matching(calls, collective, shifts, clocks.offsets, late_starts)

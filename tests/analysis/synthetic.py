@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stepwatch.analysis.analyze import analyze
+from stepwatch.analysis.readers.kineto.names import LEFT_OUT
 
 # nccl: groups and sequence numbers. nccl-2024: groups only. nccl-2022: neither, nor a list of
 # groups. gloo: a list of groups, and two worker threads for each.
@@ -167,7 +168,7 @@ class Job:
         for number, start, end in self.steps[rank]:
             yield _event("user_annotation", f"ProfilerStep#{number}", start, end)
         for index, (name, start, end) in enumerate(self.works[rank], 10**6):
-            if name == LOADER:
+            if name in (LOADER, LEFT_OUT):
                 yield _event("user_annotation", name, start, end)
             elif self.style == "gloo":
                 yield _event("cpu_op", name, start, end)

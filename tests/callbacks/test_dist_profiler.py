@@ -102,7 +102,6 @@ def test_one_ranks_checkpoint_is_in_no_ranks_step_time(job):
     (window,) = analysis(job.folder / "checkpoint_on_rank_0")["windows"]
 
     assert max(rank["duration_us"] for rank in window["ranks"]) < 0.5e6
-    need_pinned_torch("has no flight recorder for gloo, and two calls are too few to infer a group")
     assert [rank["matched"] for rank in window["ranks"]] == [2, 2, 2]
 
 
@@ -121,7 +120,7 @@ def test_summaries_meet_without_a_shared_disk(job):
     (window,) = analysis(folder)["windows"]
 
     assert len(trace_paths(folder)) == 1
-    assert [rank["collectives"] for rank in window["ranks"]] == [2, 2, 2]
+    assert [rank["matched"] for rank in window["ranks"]] == [2, 2, 2]
     assert window["ranks"][2]["source"].startswith("memory://no_shared_disk/traces/")
     assert list(folder.glob("analysis-*.csv"))
     with closing(sqlite3.connect(folder / "analysis.db")) as database:

@@ -99,3 +99,17 @@ def test_a_pair_that_waits_for_an_outsider_is_part_of_the_world(tmp_path):
     window = window_of(job, tmp_path)
     assert [(each.size, each.bus_gbps > 0) for each in window.groups] == [(4, True)]
     assert window.warnings == []
+
+
+@pytest.mark.parametrize("jitter", [300, 4000, 30_000])
+@pytest.mark.parametrize("seed", range(12))
+def test_few_calls_on_a_busy_host_stay_in_the_world(seed, jitter, tmp_path):
+    job = Job(3, "gloo", seed, noise=0.5, jitter=jitter)
+    job.groups |= {(0, 1): 1, (1, 2): 2}
+    for _ in range(2):
+        with job.step():
+            job.work(jitter)
+            job.collective()
+    window = window_of(job, tmp_path, host=lambda _: "busy")
+    assert [(rank.matched, rank.clock_offset_us) for rank in window.ranks] == [(2, 0)] * 3
+    assert [group.ranks for group in window.groups] == [[0, 1, 2]]
