@@ -1,0 +1,1 @@
+"""Watches a script that has no line of ours."""

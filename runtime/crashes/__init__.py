@@ -1,0 +1,1 @@
+"""Which rank died first, and why."""
