@@ -19,6 +19,7 @@ FindingKind = Literal[
     "pauses",
     "slowdown",
     "data_bound",
+    "memory",
 ]
 
 
@@ -57,6 +58,17 @@ class PauseEvent(Event, kw_only=True):
     train_step: int
     seconds: float
     phase: str | None = None
+
+
+class UsageEvent(Event, kw_only=True):
+    """The whole job's rates, and megabytes by rank. A rank that was not heard has None."""
+
+    kind: str = "usage"
+    train_step: int
+    samples_per_second: float | None = None
+    tokens_per_second: float | None = None
+    host_mb: list[int | None] = []
+    device_mb: list[int | None] = []
 
 
 class FindingEvent(Event, kw_only=True):
@@ -98,6 +110,16 @@ class Communication(msgspec.Struct, frozen=True):
     exposed_seconds: float | None
 
 
+class Loss(msgspec.Struct, frozen=True):
+    """What one cause has cost over the whole run. `share` is of the time in training."""
+
+    kind: str
+    cause: str
+    seconds: float
+    share: float
+    ranks: tuple[int, ...] = ()
+
+
 class EndEvent(Event, kw_only=True):
     kind: str = "end"
     state: str
@@ -106,11 +128,13 @@ class EndEvent(Event, kw_only=True):
     phase_seconds: dict[str, float] = {}
     sections: list[str] = []  # The phases that the user named.
     communication: Communication | None = None
+    losses: list[Loss] = []  # Largest first. Only rank 0 knows them.
 
 
 EVENT_TYPES: dict[str, type[Event]] = {
     "start": StartEvent,
     "pace": PaceEvent,
+    "usage": UsageEvent,
     "window": WindowEvent,
     "end": EndEvent,
     **dict.fromkeys(("validation", "checkpoint", "section"), PauseEvent),

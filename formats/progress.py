@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-State = Literal["running", "stalled", "finished", "failed"]
+State = Literal["running", "stalled", "finished", "failed", "interrupted"]
 AlertKind = Literal[
     "stall",
     "culprit",
@@ -15,6 +15,7 @@ AlertKind = Literal[
     "pauses",
     "slowdown",
     "data_bound",
+    "memory",
 ]
 
 
@@ -28,6 +29,20 @@ class Alert:
     ranks: tuple[int, ...] = ()
     phase: str | None = None
     number: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Goodput:
+    """The whole job, over all of its attempts. `seconds` has the parts of `wall_seconds`."""
+
+    attempts: int
+    share: float  # The work that was kept, from 0 to 1.
+    wall_seconds: float
+    seconds: dict[str, float] = field(default_factory=dict, hash=False)
+    between_attempts_seconds: float = 0.0  # The part of the restarts in which no process ran.
+    redone_steps: int = 0
+    checkpoint_every_seconds: float | None = None
+    checkpoint_every_steps: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,10 +67,14 @@ class Progress:
     last_step_time: float | None = None
     phase_seconds: dict[str, float] = field(default_factory=dict, hash=False)
     alerts: tuple[Alert, ...] = ()
+    in_phase_seconds: float = 0.0
+    samples_per_second: float | None = None
+    tokens_per_second: float | None = None
+    goodput: Goodput | None = None
 
     @property
     def ended(self) -> bool:
-        return self.state in ("finished", "failed")
+        return self.state in ("finished", "failed", "interrupted")
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

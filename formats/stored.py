@@ -30,6 +30,8 @@ class RankPace(msgspec.Struct, kw_only=True):
     step_seconds: float | None = None
     own_seconds: float | None = None  # a step without its waiting
     heard_seconds: float | None = None  # since it was last heard
+    host_bytes: int | None = None
+    device_bytes: int | None = None
 
 
 class Ranks(msgspec.Struct, kw_only=True):

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="time between looks (default: 1 on a terminal, 5 when piped)",
     )
-    parser.epilog = "The exit status is 1 if the job failed or is dead."
+    parser.epilog = "The exit status is 1 if the job failed, was interrupted or is dead."
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -37,13 +37,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"--interval must be a number of seconds above 0, not {interval:g}")
     sights = _sights(Follower(arguments.folder), interval, arguments.once)
     last = show_screen(console, sights) if is_screen else print_lines(sights)
-    return 1 if last.condition in ("failed", "dead") else 0
+    return 1 if last.condition in ("failed", "interrupted", "dead") else 0
 
 
 def _sights(follower: Follower, interval: float, once: bool) -> Iterator[Sight]:
     while True:
         sight = follower.look(is_final=once)
         yield sight
-        if once or sight.condition in ("finished", "failed", "dead"):
+        if once or sight.condition in ("finished", "failed", "interrupted", "dead"):
             return
         time.sleep(interval)

@@ -87,7 +87,7 @@ def _marks(record: RunRecord, episodes: list[Episode]) -> dict[str, list[ChartMa
     def at(step: int | None, text: str) -> ChartMark:
         return ChartMark(step or 0, step or 0, text[:300])
 
-    alerts = record.of_kind("straggler", "slowdown", "data_bound", "slow")
+    alerts = record.of_kind("straggler", "imbalance", "pauses", "slowdown", "data_bound", "slow")
     windows = [event.steps for event in record.of_type(WindowEvent) if event.steps]
     marks = {
         "stall": [at(each.train_step, f"stall, {duration(each.seconds)}") for each in episodes],

@@ -8,7 +8,9 @@ from ...formats.events import StartEvent
 from ...formats.progress import Progress
 from ...formats.stored import RankPace, Stamp
 
-Condition = Literal["running", "stalled", "finished", "failed", "frozen", "silent", "dead"]
+Condition = Literal[
+    "running", "stalled", "finished", "failed", "interrupted", "frozen", "silent", "dead"
+]
 
 QUIET_SECONDS = 10.0  # A rank unheard of, or in one phase, for longer than this is worth a look.
 SILENT_SECONDS = 20.0

@@ -128,6 +128,7 @@ def health(sight: Sight) -> str:
         "stalled": f"STALLED: the job is alive, and stuck{pause}",
         "finished": f"FINISHED after {elapsed}",
         "failed": f"FAILED after {elapsed}",
+        "interrupted": f"INTERRUPTED after {elapsed}, by a signal or the scheduler",
         "frozen": f"FROZEN: {quiet}, but {process} exists: it is stopped, or a call holds the GIL",
         "silent": f"SILENT: {quiet}: the job is dead, frozen or cut off from its folder",
         "dead": f"DEAD: {quiet}, and {process} is gone"

@@ -22,8 +22,10 @@ def progress_line(progress: Progress, section_status: str | None = None) -> str:
         parts.append(f"{progress.stage} step {_out_of(progress.step, progress.steps)}")
     if progress.step_seconds is not None:
         parts.append(f"{duration(progress.step_seconds)}/step")
-    if progress.state == "failed":
-        parts.append("failed")
+    if rate := throughput(progress.samples_per_second, progress.tokens_per_second):
+        parts.append(rate)
+    if progress.state in ("failed", "interrupted"):
+        parts.append(progress.state)
     elif progress.eta_seconds is None:
         parts.append("ETA unknown")
     else:
@@ -35,6 +37,20 @@ def progress_line(progress: Progress, section_status: str | None = None) -> str:
     elif section_status:
         parts.append(f"{progress.phase}: {section_status}")
     return " | ".join(parts)
+
+
+def throughput(samples: float | None, tokens: float | None) -> str:
+    rates = {"samples": samples, "tokens": tokens}
+    return ", ".join(f"{rounded(rate)} {unit}/s" for unit, rate in rates.items() if rate)
+
+
+def rounded(rate: float) -> str:
+    """Three figures: 0.25, 412, 12.3k, 1.2M."""
+    for prefix in ("", "k", "M"):
+        if rate < 999.5:
+            return f"{rate:.3g}{prefix}"
+        rate /= 1000
+    return f"{rate:.3g}G"
 
 
 def summary_lines(
@@ -74,6 +90,8 @@ def logger_figures(progress: Progress, communication: Communication | None) -> d
     if parts := progress.phase_seconds:
         values["step_seconds"] = sum(parts.values())
         values |= {f"{phase}_seconds": seconds for phase, seconds in parts.items()}
+    values["samples_per_second"] = progress.samples_per_second
+    values["tokens_per_second"] = progress.tokens_per_second
     if communication:
         values["comm_seconds"] = communication.comm_seconds
         values["comm_overlap_seconds"] = communication.overlap_seconds

@@ -7,14 +7,17 @@ from typing import NamedTuple
 
 from ...common.forks import fork_safe
 from ...formats.events import Event
-from ...formats.progress import Alert, Progress, State
+from ...formats.progress import Alert, Goodput, Progress, State
+from ..run.finding import Finding
 from ..steps import phases
 from ..steps.phase_totals import PhaseTotals
 from ..steps.recorder import Recorder, Span, Step
+from .attempt_time import AttemptTime
 from .eta import EtaModel, Round
 from .plan import LoopPosition, Plan
 from .plan_tracker import PlanTracker, RemainingWork
 from .rolling import mean
+from .work_meter import Rates, WorkMeter
 
 _SHORT_OF_THE_END = 99.9
 _BETWEEN_EPOCHS = (phases.EPOCH_END, phases.LOADER_RELOAD, phases.EPOCH_START, phases.FIRST_FETCH)
@@ -46,6 +49,16 @@ class Tracker:
         self.evaluated: deque[tuple[int, float]] = deque()
         """The training thread appends (batches, time) as evaluation batches end."""
         self.disturbed = False
+        self.pauses: deque[Span] = deque(maxlen=1024)
+        """Sections, checkpoints and turns of an epoch, until the watch on the pace takes them."""
+        self.attempt_time = AttemptTime()
+        self.goodput: Goodput | None = None
+        self.work = WorkMeter(recorder.clock, step_history)
+        self.ranks = 1
+        self.replicas: int | None = None
+        """The ranks that take different samples, where that is known."""
+        self.mean_rank = Rates()
+        """The mean rank's rates as multiples of this one's, once the others have been heard."""
         self._recorder = recorder
         self._stage, self._run_id = stage, run_id
         self._lock = fork_safe(threading.RLock())
@@ -130,6 +143,30 @@ class Tracker:
             self._unreported, self.phase_totals.events = [], []
             return steps, events
 
+    def note_finding(self, finding: Finding) -> None:
+        with self._lock:
+            self._catch_up()
+            now = self._recorder.clock()
+            if finding.kind == "stall":
+                since = now - (finding.figures.get("seconds") or 0.0)
+                self.attempt_time.begin_stall(finding.phase or phases.OTHER, since, now)
+            elif finding.kind == "recovered":
+                self.attempt_time.end_stall(now)
+
+    def attempt_seconds(self, before_the_run: float) -> dict[str, float]:
+        with self._lock:
+            self._catch_up()
+            totals, at = self.phase_totals.totals(), self._recorder.position()
+            now = self._recorder.clock()
+            return self.attempt_time.parts(totals, at, now, before_the_run, now - self._started)
+
+    def is_complete(self) -> bool:
+        """Whether the plan's own steps are known to be done."""
+        progress = self.read().progress
+        if self.trains:
+            return progress.train_steps is not None and progress.train_step >= progress.train_steps
+        return progress.steps is not None and progress.step >= progress.steps
+
     def read(self, state: State = "running", alerts: tuple[Alert, ...] = ()) -> Readings:
         with self._lock:
             self._catch_up()
@@ -140,10 +177,11 @@ class Tracker:
                 remaining = self._at_the_end(remaining)
                 state = state if remaining.step == remaining.steps else "running"
             percent, eta = self._percent_and_eta(remaining, now)
-            if state in ("finished", "failed"):
+            if state in ("finished", "failed", "interrupted"):
                 percent, eta = (100.0, 0.0) if state == "finished" else (percent, None)
             pace = costs.round.batch_seconds if costs.round and not self.trains else None
             epoch = self.plans.epoch + 1 if self.trains and self.plans.plan else 0
+            at, (samples, tokens) = self._recorder.position(), self._rates_of_the_job()
             progress = Progress(
                 percent=percent,
                 eta_seconds=eta,
@@ -153,7 +191,8 @@ class Tracker:
                 epochs=remaining.epochs,
                 step=remaining.step,
                 steps=remaining.steps,
-                phase=self._recorder.position().phase,
+                phase=at.phase,
+                in_phase_seconds=max(now - at.since, 0.0),
                 state=state,
                 stage=self._stage,
                 run_id=self._run_id,
@@ -163,8 +202,19 @@ class Tracker:
                 last_step_time=last and last[0] + self.phase_totals.wall_offset,
                 phase_seconds=self.phase_totals.recent_phase_seconds(),
                 alerts=alerts,
+                samples_per_second=samples,
+                tokens_per_second=tokens,
+                goodput=self.goodput,
             )
             return Readings(progress, mean(self._step_seconds), mean(self._epoch_seconds))
+
+    def _rates_of_the_job(self) -> Rates:
+        own, mean_rank = self.work.rates(), self.mean_rank
+        samples = own.samples and self.replicas and own.samples * self.replicas
+        return Rates(
+            samples and samples * (mean_rank.samples or 1.0),
+            own.tokens and own.tokens * self.ranks * (mean_rank.tokens or 1.0),
+        )
 
     def _at_the_end(self, remaining: RemainingWork) -> RemainingWork:
         """What has run is the whole, except for a test that is planned to follow."""
@@ -219,6 +269,8 @@ class Tracker:
 
     def _add_span(self, span: Span) -> None:
         ended = span.started + span.seconds
+        if span.is_section or span.phase in (phases.CHECKPOINT, *_BETWEEN_EPOCHS):
+            self.pauses.append(span)
         if span.phase in _BETWEEN_EPOCHS and span.step > self.plans.start.step:
             is_fetch = span.phase == phases.FIRST_FETCH
             self._epoch_turns.setdefault(span.step, [0.0, 0.0])[is_fetch] += span.seconds
@@ -247,6 +299,8 @@ class Tracker:
                 self._eta.add_epoch_turn(gap, steps[index])
                 begin = index + 1
         self._eta.add_steps(steps[begin:], self.disturbed)
+        self.work.add_steps(steps)
+        self.attempt_time.add_steps(steps, self.phase_totals.stalled_steps)
         self.phase_totals.add_steps(steps)
         for step in steps[-self._step_history :]:
             self._add_batches(step.batches, step.seconds / step.batches, step.ended)

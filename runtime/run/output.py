@@ -26,6 +26,10 @@ class Output:
         self._uploaded = b""
         self._next_upload = 0.0
 
+    @property
+    def heartbeat_seconds(self) -> float:
+        return 1.0 if self.folder.is_local else 15.0
+
     def record(self, event: Event) -> None:
         """Add a line to this rank's event log."""
         self._unwritten.append(msgspec.json.encode(event) + b"\n")
