@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar, cast
 
 from ...callbacks.loop_events import LoopEvents, RunSetup
 from ...callbacks.monitor.base import BaseMonitor
@@ -19,8 +21,10 @@ from ...runtime.run.sections import open_section
 from ...runtime.steps import phases
 from ...runtime.steps.timeline import Section
 from .._lengths import length_of
+from ._sources import TrackedLoader, TrackedSource
 
 _Batch = TypeVar("_Batch")
+_Source = TypeVar("_Source")
 
 
 def track(
@@ -28,6 +32,7 @@ def track(
     model: Any = None,
     epochs: int | None = None,
     steps: int | None = None,
+    accumulate: int = 1,
     start_epoch: int = 0,
     start_step: int | None = None,
     stage: str = "fit",
@@ -37,10 +42,11 @@ def track(
 
     Args:
         callbacks: At most one TimeMonitor, and any profilers. By default `TimeMonitor()`.
-        model: The torch module that is called, with its DDP or Fabric wrapper. It gives the
-            forward, backward and optimizer phases.
-        epochs, steps: The run's length, in passes over the loader or in batches. They stop nothing.
-        start_epoch, start_step: The epochs and batches that were done before a resume.
+        model: The torch module that is called, or a list or dict of them. It gives the forward
+            phase, and so the productive share.
+        epochs, steps: The run's length, in passes over the loader or in steps. They stop nothing.
+        accumulate: The batches of one optimizer step. Steps are then optimizer steps.
+        start_epoch, start_step: The epochs and steps that were done before a resume.
         stage: "fit", or "validate", "test" or "predict" for a run that does not train.
         root: The folder under which the default run folder is made.
     """
@@ -53,18 +59,31 @@ def track(
     monitors = [each for each in callbacks or [TimeMonitor()] if isinstance(each, BaseMonitor)]
     if len(monitors) > 1:
         raise ValueError(f"track takes at most one TimeMonitor, not {len(monitors)}")
-    if model is not None and not hasattr(model, "register_forward_hook"):
-        raise TypeError(f"model must be a torch.nn.Module or None, not {model!r}")
     return TrackedRun(
         # The monitor comes first, so that the log ends with a profiler's verdict.
         [*monitors, *(each for each in callbacks if isinstance(each, ScheduledProfiler))],
-        model,
+        _modules_of(model),
+        whole_number("accumulate", accumulate, least=1),
         Plan(epochs=_optional_count("epochs", epochs), max_steps=_optional_count("steps", steps)),
         whole_number("start_epoch", start_epoch),
         _optional_count("start_step", start_step),
         one_of("stage", stage, ("fit", "validate", "test", "predict")),
         optional_folder("root", root),
     )
+
+
+def _is_iterable(source: object) -> bool:
+    return hasattr(source, "__iter__") or hasattr(source, "__getitem__")
+
+
+def _modules_of(model: Any) -> list[Any]:
+    if isinstance(model, Mapping):
+        model = list(model.values())
+    modules = [] if model is None else list(model) if isinstance(model, list | tuple) else [model]
+    for module in modules:
+        if not hasattr(module, "register_forward_hook"):
+            raise TypeError(f"model must be a torch.nn.Module, several or None, not {module!r}")
+    return modules
 
 
 def _optional_count(name: str, value: object) -> int | None:
@@ -76,7 +95,8 @@ class TrackedRun:
     """What `track` returns."""
 
     _callbacks: list[LoopEvents]
-    _model: Any
+    _models: list[Any]
+    _accumulate: int
     _plan: Plan
     _epoch: int
     _start_step: int | None
@@ -89,30 +109,35 @@ class TrackedRun:
     _is_whole_pass: bool = True  # The first after a resume may be the rest of an epoch.
     _in_batch: bool = False
     _was_entered: bool = False
+    _thread: int | None = None
+    _evaluations: int = 0  # under way
+    _turns: int = 0  # of the training loop, in this step
+    _fetched: int = 0  # through `data`, in this step
 
     def __enter__(self) -> TrackedRun:
         if self._was_entered:
             raise RuntimeError("a tracked run can be entered once: call track() again")
-        self._was_entered = True
-        parameter = None if self._model is None else next(self._model.parameters(), None)
-        device = getattr(parameter, "device", None)
+        self._was_entered, self._thread = True, threading.get_ident()
+        parameters = (parameter for model in self._models for parameter in model.parameters())
+        device = getattr(next(parameters, None), "device", None)
+        setup = RunSetup(device=device, model=self._models or None, mark_phases=True)
         loop = Loop(owner=self, framework="a loop", stage=self._stage, root=self._root)
         for each in self._callbacks:
-            each.begin_run(loop, RunSetup(device=device, model=self._model, mark_phases=True))
+            each.begin_run(loop, setup)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
         if not failed:
             self._end_epoch()
-        callbacks, self._callbacks, self._model = self._callbacks, [], None
+        callbacks, self._callbacks, self._models = self._callbacks, [], []
         for each in callbacks:
             each.end_training()
         for each in callbacks:
             each.end_run("failed" if failed else "finished")
 
     def train(self, loader: Iterable[_Batch]) -> Iterable[_Batch]:
-        """Each pass over the result is an epoch, and each turn of its loop a step."""
+        """Each pass over the result is an epoch, and each turn of its loop a step or a batch."""
         if self._stage != "fit":
             raise ValueError(f"train() needs stage='fit', not {self._stage!r}: use evaluate()")
         return self._wrap(loader, self._train)
@@ -120,6 +145,13 @@ class TrackedRun:
     def evaluate(self, loader: Iterable[_Batch]) -> Iterable[_Batch]:
         """Each pass over the result is a validation, between epochs or inside a step."""
         return self._wrap(loader, self._evaluate)
+
+    def data(self, source: _Source) -> _Source:
+        """An iterator, a loader or a function whose batches are fetched inside a step."""
+        self._check_entered()
+        if not (callable(source) or _is_iterable(source) or hasattr(source, "__next__")):
+            raise TypeError(f"data takes an iterator, a loader or a function, not {source!r}")
+        return cast(_Source, TrackedSource(source, self._fetch))
 
     def checkpoint(self) -> AbstractContextManager[None]:
         """Time a write apart from the steps, so that a long one is no stall."""
@@ -132,14 +164,36 @@ class TrackedRun:
     def _wrap(
         self, loader: Iterable[_Batch], walk: Callable[[Iterable[_Batch]], Iterator[_Batch]]
     ) -> Iterable[_Batch]:
+        self._check_entered()
+        if not _is_iterable(loader):
+            raise TypeError(f"loader must be an iterable of batches, not {loader!r}")
+        return TrackedLoader(loader, walk)
+
+    def _check_entered(self) -> None:
         if not self._was_entered:
             raise RuntimeError("a tracked run must be entered: `with track(...) as run:`")
-        if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
-            raise TypeError(f"loader must be an iterable of batches, not {loader!r}")
-        return _TrackedLoader(loader, walk)
+
+    def _fetch(self, fetch: Callable[[], _Batch], is_batch: bool) -> _Batch:
+        in_step = self._in_batch and self._current_pass is not _LEFT and not self._evaluations
+        if not in_step or threading.get_ident() != self._thread:
+            return fetch()
+        for each in self._callbacks:  # Inside a section, the time stays that section's.
+            each.begin_fetch(only_after=phases.OTHER)
+            each.begin_fetch(only_after=phases.FORWARD)
+        try:
+            batch = fetch()
+        finally:
+            for each in self._callbacks:
+                each.enter(phases.OTHER)
+        self._fetched += is_batch
+        return batch
 
     def _train(self, loader: Iterable[_Batch]) -> Iterator[_Batch]:
-        self._begin_epoch(length_of(loader))
+        self._end_epoch()
+        length = length_of(loader)
+        if isinstance(loader, range) and self._plan.max_steps in (length, loader.stop):
+            self._accumulate = 1  # The loop counts the steps itself.
+        self._begin_epoch(length and math.ceil(length / self._accumulate))
         this_pass = self._current_pass = object()
         try:
             for batch in loader:
@@ -147,7 +201,7 @@ class TrackedRun:
                 for each in self._callbacks:
                     each.enter(phases.OTHER)  # Until the model's hooks know better.
                 yield batch
-                self._end_batch(phases.DATA)
+                self._end_turn(length)
         except GeneratorExit:
             # A `break` and an exception look alike here, so the step is counted by what follows.
             if self._current_pass is this_pass:
@@ -158,8 +212,19 @@ class TrackedRun:
         if self._current_pass is this_pass:
             self._end_epoch()
 
+    def _end_turn(self, length: int | None) -> None:
+        self._turns += 1
+        if self._turns == 1 < self._accumulate <= self._fetched:  # One turn took a step's batches.
+            self._accumulate, self._plan = 1, replace(self._plan, epoch_steps=length)
+            for each in self._callbacks:
+                each.set_plan(self._plan)
+        if self._turns >= self._accumulate:
+            self._end_batch(phases.DATA)
+        else:
+            for each in self._callbacks:
+                each.enter(phases.DATA)
+
     def _begin_epoch(self, length: int | None) -> None:
-        self._end_epoch()
         self._plan = replace(self._plan, epoch_steps=length)
         done, self._is_whole_pass = 0, True
         if self._last_validated is None:
@@ -177,7 +242,7 @@ class TrackedRun:
             each.begin_fetch()
 
     def _end_batch(self, then: str) -> None:
-        self._in_batch = False
+        self._in_batch, self._turns, self._fetched = False, 0, 0
         self._step += 1
         for each in self._callbacks:
             each.end_batch(1, then)
@@ -199,6 +264,7 @@ class TrackedRun:
             if replanned:
                 each.set_plan(self._plan)
             each.begin_validation()
+        self._evaluations += 1
         try:
             for batch in loader:
                 try:
@@ -208,6 +274,7 @@ class TrackedRun:
                     for each in self._callbacks:
                         each.end_eval_batch()
         finally:
+            self._evaluations -= 1
             in_step = self._in_batch and self._current_pass is not _LEFT
             for each in self._callbacks:
                 each.end_validation()
@@ -233,22 +300,3 @@ class TrackedRun:
 
 
 _LEFT = object()
-
-
-@dataclass(eq=False)
-class _TrackedLoader(Generic[_Batch]):
-    """Has its loader's length and attributes, for progress bars and `sampler.set_epoch`."""
-
-    _loader: Any
-    _walk: Callable[[Iterable[_Batch]], Iterator[_Batch]]
-
-    def __iter__(self) -> Iterator[_Batch]:
-        return self._walk(self._loader)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._loader, name)

@@ -44,6 +44,16 @@ def steps_ahead(plan: Plan, place: LoopPosition) -> int | None:
     return max(min(limits), 0) if limits else None
 
 
+def steps_beyond(plan: Plan, place: LoopPosition) -> int:
+    """Training steps by which `place` lies past the limit that came first."""
+    beyond = [0]
+    if plan.max_steps is not None:
+        beyond.append(place.step - plan.max_steps)
+    if plan.epochs is not None and plan.epoch_steps is not None and place.epoch >= plan.epochs - 1:
+        beyond.append((place.epoch - plan.epochs) * plan.epoch_steps + place.epoch_step)
+    return max(beyond)
+
+
 def validations_ahead(plan: Plan, place: LoopPosition, steps: int) -> int:
     """Scheduled validations that follow one of the `steps` training steps after `place`."""
     interval = plan.val_every_steps or plan.epoch_steps

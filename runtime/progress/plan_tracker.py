@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from .plan import LoopPosition, Plan, steps_ahead, validations_ahead
+from .plan import LoopPosition, Plan, steps_ahead, steps_beyond, validations_ahead
+
+_STRAY_STEPS = 1  # Many loops run `max_steps` + 1, and so does Lightning after some resumes.
 
 
 @dataclass
@@ -49,6 +51,8 @@ class PlanTracker:
         self.val_length = Length()
         self.round_steps: int | None = None if trains else 0
         self.checkpoints = 0
+        self.outlived_steps: int | None = None
+        """The steps that were planned, while the run goes on past them."""
         self._trains = trains
         self._anchor = LoopPosition()  # where this epoch began, or where the run was resumed
         self._epoch_is_over = False
@@ -122,6 +126,9 @@ class PlanTracker:
         length = self.epoch_length.expected(epoch_step)
         val_steps = self.val_length.expected(in_round)
         plan = replace(plan, epoch_steps=length, val_steps=val_steps)
+        place = LoopPosition(train_step, anchor.epoch, epoch_step)
+        beyond = steps_beyond(plan, place)
+        self.outlived_steps = train_step - beyond if beyond > _STRAY_STEPS else None
         if length is not None and self._hears_of_epochs:
             # An epoch that is shorter or longer than expected takes nothing from the later ones.
             epoch_step = length if self._epoch_is_over else min(epoch_step, length)
@@ -130,6 +137,8 @@ class PlanTracker:
         if plan.validations is None:
             rounds_before = validations_ahead(plan, LoopPosition(), self.start.step)
         done += rounds_before * (val_steps or 0)
+        if self.outlived_steps is not None:
+            return RemainingWork(done, None, train_step, None, None)
         if left is None:
             return RemainingWork(done, None, train_step, None, plan.epochs)
 

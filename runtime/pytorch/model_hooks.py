@@ -1,134 +1,162 @@
-"""Hooks on a torch model: the phases that a framework does not announce, and DDP's waiting."""
+"""Hooks into torch for one run: the phases that a framework does not announce, and the waiting."""
 
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from threading import get_ident
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
 from ...common.guard import shielded
-from ...common.log import warn_once
 from ..steps.phases import BACKWARD, FORWARD, OPTIMIZER, OTHER, STEP_PHASES
 from ..steps.recorder import Recorder
-from .communication import from_reducer
-from .module_hooks import Hook, around_forward
-
-_READ_REDUCER_EVERY = 10
+from .cuda_timer import CudaTimer, gpu_in_use
+from .ddp_hooks import DdpWatch
+from .module_hooks import around_forward
+from .stand_ins import around_calls, hook
+from .waits import Waits
 
 
 def watch_model(
     recorder: Recorder, model: Any, *, mark_phases: bool = False, after_backward: str = OTHER
 ) -> Callable[[], None]:
-    """Hook `model`, which may be a DDP wrapper, and return the function that unhooks it.
+    """Hook into torch, and return the function that unhooks. `model` is None, one or several.
 
     `mark_phases` also marks forward, backward and the steps of torch's optimizers, for
     frameworks without such hooks. `after_backward` is the phase that then follows backward.
     """
-    undo = ExitStack()
+    undo, waits = ExitStack(), None
+    is_distributed = dist.is_available() and dist.is_initialized()
+
+    def find_gpu() -> None:
+        if not recorder.cuda_timer and (gpu := gpu_in_use()) is not None:
+            recorder.use_device(gpu)
+            follow_device()
+
+    def follow_device() -> None:
+        if recorder.cuda_timer:
+            _count_captures(recorder.cuda_timer, undo)
+        if waits is None:
+            return
+        if recorder.cuda_timer:
+            waits.follow_streams(recorder.cuda_timer)
+        if why := _why_waits_mean_nothing(recorder):
+            recorder.lose_sight_of_waiting(why)
+        else:
+            recorder.see_waiting()
+
+    with shielded("timing the waits for other ranks"):
+        if is_distributed and dist.get_world_size() > 1:
+            waits = Waits(recorder, undo)
+        follow_device()
     with shielded("hooking the model"):
-        model = _without_wrappers(model)
-        if isinstance(model, torch.nn.parallel.DistributedDataParallel):
-            _watch_ddp(recorder, model, undo)
-        if mark_phases:  # Hooked last, so it runs first: its mark would end DDP's wait.
-            _mark_phases(recorder, model, after_backward, undo)
+        find_gpu()
+        marks = None
+        if mark_phases:
+            marks = _PhaseMarks(recorder, undo, after_backward, on_first_backward=find_gpu)
+            for module in _called_modules(model):
+                marks.watch(module)
+        if is_distributed:
+            DdpWatch(recorder, undo, marks.forward_begins if marks else lambda: None)
     return undo.close
 
 
-def _without_wrappers(model: Any) -> Any:
-    """Look through Fabric's and torch.compile's wrappers for DDP's; else keep the outermost."""
-    inner = model
-    while not isinstance(inner, torch.nn.parallel.DistributedDataParallel):
-        children = getattr(inner, "_modules", {})
-        inner = children.get("_forward_module", children.get("_orig_mod"))
-        if inner is None:
-            return model
-    return inner
+def _count_captures(timer: CudaTimer, undo: ExitStack) -> None:
+    def begins(*args: Any, **kwargs: Any) -> None:
+        timer.open_captures += 1
+
+    def has_ended() -> None:
+        timer.open_captures = max(timer.open_captures - 1, 0)
+
+    around_calls(undo, torch.cuda.CUDAGraph, "capture_begin", begins, lambda: None)
+    around_calls(undo, torch.cuda.CUDAGraph, "capture_end", lambda graph: True, has_ended)
 
 
-def _after_backward_compute(callback: Callable[[], None]) -> None:
-    """From inside a backward pass: run `callback` when it ends, after those queued before."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+def _why_waits_mean_nothing(recorder: Recorder) -> str | None:
+    """Collectives of any other accelerator block neither the host nor a stream that we time."""
+    if recorder.cuda_timer:
+        return None
+    if recorder.device_type not in (None, "cpu"):
+        return f"waiting for other ranks is not timed on {recorder.device_type} devices"
+    if "cpu:" not in (backends := dist.get_backend_config()):
+        return f"waiting for other ranks is not timed under {backends}"
+    return None
 
 
-def _watch_ddp(recorder: Recorder, ddp: Any, undo: ExitStack) -> None:
-    # DDP waits for its all-reduces in a callback that it queues after the last gradient. One
-    # queued at any gradient runs just before it, where this rank's own backward work has ended.
-    trained = [parameter for parameter in ddp.parameters() if parameter.requires_grad]
-    at_gradient = Hook(lambda gradient: _after_backward_compute(wait_for_reducer))
-
-    def wait_for_reducer() -> None:
-        recorder.begin_wait()
-        _after_backward_compute(recorder.end_wait)
-
-    for parameter in trained[:1] + trained[1:][-1:]:
-        undo.callback(parameter.register_hook(at_gradient).remove)
-    if ddp.broadcast_buffers and next(ddp.buffers(), None) is not None:
-        around_forward(undo, ddp, before=recorder.begin_wait)
-        around_forward(undo, ddp.module, before=recorder.end_wait)
-    recorder.sees_waiting = True
-    _read_reducer(recorder, ddp, undo)
+def _called_modules(model: Any) -> Iterator[Any]:
+    if isinstance(model, Mapping | torch.nn.ModuleDict):
+        model = list(model.values())
+    if isinstance(model, list | tuple) or type(model) is torch.nn.ModuleList:
+        for part in model:
+            yield from _called_modules(part)
+    elif model is not None:
+        yield model
 
 
-def _read_reducer(recorder: Recorder, ddp: Any, undo: ExitStack) -> None:
-    if not hasattr(ddp, "_get_ddp_logging_data"):
-        warn_once("this torch does not give DDP's timers, so communication time is not reported")
-        return
-    on_host = ddp.device_type == "cpu"
-    if on_host:  # On a GPU each sample makes DDP wait for its events, so its own rate stays.
-        ddp._set_ddp_runtime_logging_sample_rate(_READ_REDUCER_EVERY)
-    calls = 0
+class _PhaseMarks:
+    """Backward is marked at autograd's engine, so it is seen however the loss was computed."""
 
-    def read(output: object) -> None:
-        nonlocal calls
-        # Not `ddp.training`: Lightning leaves the wrapper in eval mode after a validation.
-        if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
-            calls += 1  # A sample is ready in the forward pass that follows it.
-            if calls <= _READ_REDUCER_EVERY or calls % _READ_REDUCER_EVERY == 1:
-                recorder.communication = from_reducer(ddp._get_ddp_logging_data(), on_host)
+    def __init__(
+        self,
+        recorder: Recorder,
+        undo: ExitStack,
+        after_backward: str,
+        on_first_backward: Callable[[], None],
+    ) -> None:
+        self._recorder, self._undo, self._thread = recorder, undo, get_ident()
+        self._after_backward = self._after_this_backward = after_backward
+        self._on_first_backward: Callable[[], None] | None = on_first_backward
+        around_calls(
+            undo, torch.autograd, "_engine_run_backward", self._backward_begins, self._backward_ends
+        )
+        undo.enter_context(register_optimizer_step_pre_hook(hook(lambda *_: self._mark(OPTIMIZER))))
+        undo.enter_context(register_optimizer_step_post_hook(hook(lambda *_: self._mark(OTHER))))
 
-    around_forward(undo, ddp, after=read)
+    def watch(self, module: Any) -> None:
+        was_trained, returns_to = False, None
 
+        def begins() -> None:
+            nonlocal was_trained, returns_to
+            if torch.is_grad_enabled():  # The loss, which follows, counts with it.
+                was_trained, returns_to = True, None
+                self.forward_begins()
+            elif module.training or not was_trained:  # A teacher's work, and no evaluation.
+                returns_to = self._mark(FORWARD)
 
-def _mark_phases(recorder: Recorder, model: Any, after_backward: str, undo: ExitStack) -> None:
-    training_thread = threading.get_ident()
+        def ends() -> None:
+            nonlocal returns_to
+            if returns_to:
+                self._mark(returns_to)
+                returns_to = None
 
-    def mark(phase: str) -> None:
-        # A model is also called during validation, and by hooks between steps.
-        if recorder.phase_now in STEP_PHASES:
-            recorder.enter(phase)
+        around_forward(self._undo, module, begins, ends)
+        self._recorder.infer_forward()
 
-    def mark_if_ours(phase: str) -> None:
-        if threading.get_ident() == training_thread:  # These hooks are on every optimizer.
-            mark(phase)
+    def forward_begins(self) -> None:
+        self._mark(FORWARD)
 
-    def forward_begins() -> None:
-        if torch.is_grad_enabled():
-            mark(FORWARD)
+    def _mark(self, phase: str) -> str | None:
+        """Return the phase that this one has ended, if it has."""
+        # A model is also called in a validation, and again in backward if it is checkpointed.
+        if get_ident() == self._thread and (now := self._recorder.phase_now) in STEP_PHASES:  # noqa: SIM102
+            if now not in (phase, BACKWARD):
+                self._recorder.enter(phase)
+                return now
+        return None
 
-    def forward_ends(output: Any) -> None:
-        for tensor in _first_with_gradient(output):
-            tensor.register_hook(backward_hook)
+    def _backward_begins(self, *args: Any, accumulate_grad: bool = True, **kwargs: Any) -> bool:
+        if before := self._mark(BACKWARD):
+            # `autograd.grad` can be a part of the loss, as in a gradient penalty.
+            self._after_this_backward = self._after_backward if accumulate_grad else before
+            if self._on_first_backward:
+                action, self._on_first_backward = self._on_first_backward, None
+                action()
+        return before is not None
 
-    def backward_begins(gradient: Any) -> None:
-        mark(BACKWARD)
-        # Queued twice over, so that it comes after DDP's wait.
-        _after_backward_compute(lambda: _after_backward_compute(lambda: mark(after_backward)))
-
-    backward_hook = torch.utils.hooks.unserializable_hook(Hook(backward_begins))
-    around_forward(undo, model, forward_begins, forward_ends)
-    undo.enter_context(register_optimizer_step_pre_hook(Hook(lambda *_: mark_if_ours(OPTIMIZER))))
-    undo.enter_context(register_optimizer_step_post_hook(Hook(lambda *_: mark_if_ours(OTHER))))
-
-
-def _first_with_gradient(output: Any) -> list[Any]:
-    if getattr(output, "grad_fn", None) is not None:
-        return [output]
-    parts = output.values() if isinstance(output, Mapping) else output
-    if isinstance(output, Mapping | list | tuple):
-        return next(filter(None, map(_first_with_gradient, parts)), [])
-    return []
+    def _backward_ends(self) -> None:
+        self._recorder.enter(self._after_this_backward)

@@ -11,36 +11,18 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
-from ...common.guard import report_fault
+from .stand_ins import hook, uncompiled
 
 _CALL = "_compiled_call_impl"
 
 
-class Hook:
-    """Never raises, and is nothing to torch.compile."""
-
-    def __init__(self, action: Callable[..., object]) -> None:
-        self._action = action
-
-    def __call__(self, *arguments: Any) -> None:
-        if is_compiling():
-            return
-        try:
-            self._action(*arguments)
-        except Exception as error:  # noqa: BLE001
-            report_fault("a hook on the model", error)
-
-
 def around_forward(
-    undo: ExitStack,
-    module: Any,
-    before: Callable[[], object] = lambda: None,
-    after: Callable[[Any], object] = lambda output: None,
+    undo: ExitStack, module: Any, before: Callable[[], object], after: Callable[[], object]
 ) -> None:
-    """Until `undo` closes, call `before()` and `after(output)` around this thread's calls."""
-    stand_in = vars(module)[_CALL] = _StandIn(module, Hook(before), Hook(after))
+    """Until `undo` closes, call `before` and `after` around this thread's calls of the module."""
+    stand_in = vars(module)[_CALL] = _StandIn(module, hook(before), hook(after))
     undo.callback(_remove, vars(module), stand_in)
 
 
@@ -50,12 +32,10 @@ class _StandIn:
         self.hooks = hooks
         self._call = self.replaced or module._call_impl
         self._thread = threading.get_ident()
-        if dynamo := sys.modules.get("torch._dynamo"):  # So it compiles just what it would anyway.
-            dynamo.eval_frame.skip_code(_StandIn.__call__.__code__)
-            self.hooks = tuple(map(dynamo.disable, hooks))
 
+    @uncompiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
+        if is_dynamo_compiling():
             return self._call(*args, **kwargs)
         if threading.get_ident() != self._thread:
             return self._call_of_another_thread()(*args, **kwargs)
@@ -64,7 +44,7 @@ class _StandIn:
             hooks[0]()
         output = self._call(*args, **kwargs)
         if hooks:
-            hooks[1](output)
+            hooks[1]()
         return output
 
     def __reduce__(self) -> tuple[Any, ...]:

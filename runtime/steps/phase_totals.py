@@ -99,7 +99,7 @@ class PhaseTotals:
         """The mean time of each part of a step, over the recent batches."""
         if not self.recent:
             return {}
-        _, batches, _, _, phases, _ = zip(*self.recent, strict=True)
+        _, batches, _, _, phases, *_ = zip(*self.recent, strict=True)
         return _per_batch([sum(column) for column in zip(*phases, strict=True)], sum(batches))
 
     def totals(self) -> dict[str, float]:
@@ -109,7 +109,7 @@ class PhaseTotals:
     def productive_seconds(self, trains: bool) -> float | None:
         """Time in the model's own work: no loading, waiting for other ranks or stalled step."""
         phases = [STEP_PHASES[index] for index in _COMPUTING] if trains else _EVALUATING
-        if trains and not any(self._seconds.get(phase) for phase in phases):
+        if trains and not self._seconds.get(FORWARD):
             return None  # The step's parts were not marked.
         return max(sum(self._seconds.get(phase, 0.0) for phase in phases) - self._unproductive, 0.0)
 
@@ -123,7 +123,7 @@ class _Stretch:
 
     def add(self, steps: list[Step]) -> None:
         # Column by column: this shares the interpreter with training.
-        _, batches, _, seconds, phases, waited = zip(*steps, strict=True)
+        _, batches, _, seconds, phases, waited, *_ = zip(*steps, strict=True)
         self.batches += sum(batches)
         self.slowest = max(self.slowest, *map(truediv, seconds, batches))
         self.seconds = [sum(column) for column in zip(self.seconds, *phases, strict=True)]

@@ -2,17 +2,17 @@
 
 import math
 import statistics
-import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ...common.forks import fork_safe
 from ...formats.events import Communication
-from .device_timeline import CudaTimer, DeviceTimeline
+from ..pytorch.cuda_timer import CudaTimer
+from .device_timeline import DeviceTimeline
 from .folding import fold
+from .phases import STEP_PHASES
 from .timeline import WAIT_BEGINS, WAIT_ENDS, Label, Section, SectionEnd, Span, Step, Timeline
 
 __all__ = ["Position", "Recorder", "Span", "Step"]
@@ -29,17 +29,17 @@ class Position(NamedTuple):
 
 
 class Recorder:
-    """One run's marks. `enter`, `end_step`, `begin_wait` and `end_wait` never raise or block.
-
-    They are replaced by `use_device`, so look them up after it.
-    """
+    """One run's marks. `enter`, `end_step`, `begin_wait` and `end_wait` never raise or block."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.clock = clock
         self.may_fold = False
         """Whether very short steps may be read many at a time. Not if ranks compare theirs."""
         self.sees_waiting = False
-        """Whether the wait for the other ranks' gradients is marked, as it is under DDP."""
+        """Whether the steps' `waited` is all of their waiting. True from the first that waits."""
+        self.why_waiting_is_unseen: str | None = "the ranks do not talk through torch.distributed"
+        self.device_type: str | None = None
+        self.cuda_timer: CudaTimer | None = None
         self.communication: Communication | None = None
         """The newest figures of DDP's reducer."""
         # Labels and times in turn. Kept as pairs, they would keep the garbage collector busy.
@@ -55,38 +55,54 @@ class Recorder:
 
         def enter(phase: str) -> None:
             note((phase, clock()))
+            if self._device:
+                self._device.stamp(phase)
 
         def end_step(batches: int = 1) -> None:
             note((batches, clock()))
+            if self._device:
+                self._device.stamp(batches)
 
-        self.enter = enter
-        self.end_step = end_step
+        def begin_wait() -> None:
+            """The rank waits for others, until `end_wait` or the next mark. Its phase stays."""
+            if self._device:
+                self._device.stamp_wait(WAIT_BEGINS)
+            else:
+                note((WAIT_BEGINS, clock()))
+
+        def end_wait() -> None:
+            if self._device:
+                self._device.stamp_wait(WAIT_ENDS)
+            else:
+                note((WAIT_ENDS, clock()))
+
+        self.enter, self.end_step = enter, end_step
+        self.begin_wait, self.end_wait = begin_wait, end_wait
 
     def use_device(self, device: Any) -> None:
-        """Time the parts of a step on this device. Call it before the first step."""
-        if not str(device).startswith("cuda"):  # The host's clock times any other.
+        """Time the parts of each step that has not begun on this device."""
+        self.device_type = str(device).partition(":")[0]
+        if self.device_type != "cuda":  # The host's clock times any other.
             return
-        torch = sys.modules["torch"]
-        self._device = DeviceTimeline(CudaTimer(torch.device(device), torch.cuda))
-        note, clock, stamp = self._marks.extend, self.clock, self._device.stamp
+        self.cuda_timer = CudaTimer(device)
+        with self._reading:
+            line = self._read()
+            in_a_step = line.phase in STEP_PHASES or line.unfinished_seconds > 0
+            self._device = DeviceTimeline(self.cuda_timer, self.clock, len(line.steps), in_a_step)
+            self._device.timeline.infers_forward = line.infers_forward
 
-        def enter(phase: str) -> None:
-            note((phase, clock()))
-            stamp(phase, True)
+    def infer_forward(self) -> None:
+        """The model's calls are marked. Where a compiled loss hides them, backward tells."""
+        self._timeline.infers_forward = True
+        if self._device:
+            self._device.timeline.infers_forward = True
 
-        def end_step(batches: int = 1) -> None:
-            note((batches, clock()))
-            stamp(batches, False)
+    def see_waiting(self) -> None:
+        """All waits for other ranks are marked from now on."""
+        self.why_waiting_is_unseen = None
 
-        self.enter = enter
-        self.end_step = end_step
-
-    def begin_wait(self) -> None:
-        """The rank now waits for others, until `end_wait` or the next mark. Its phase stays."""
-        self._sign(WAIT_BEGINS)
-
-    def end_wait(self) -> None:
-        self._sign(WAIT_ENDS)
+    def lose_sight_of_waiting(self, why: str) -> None:
+        self.why_waiting_is_unseen, self.sees_waiting = why, False
 
     def begin_section(self, section: Section) -> None:
         self._open_sections += 1
@@ -110,10 +126,9 @@ class Recorder:
     @property
     def phase_now(self) -> str:
         """`position().phase` for the training thread, which as a rule needs no lock for it."""
-        with suppress(IndexError):
-            label = self._marks[-2]
-            if isinstance(label, str) and label not in _SIGNS and not self._open_sections:
-                return label
+        for mark in () if self._open_sections else reversed(self._marks):
+            if mark.__class__ is str and mark not in _SIGNS:
+                return mark
         return self.position().phase
 
     @property
@@ -131,6 +146,15 @@ class Recorder:
             line = self._read()
             return Position(line.phase, max(line.since, self._alive_at), line.step)
 
+    def history(self) -> list[Position]:
+        """Oldest first, by the host's clock: each recent step, with phase "", and each other stay."""
+        with self._reading:
+            return [Position(*turn) for turn in self._read().turns]
+
+    def device_behind_since(self) -> float | None:
+        """When the oldest mark was made that the device has not reached. Any thread may ask."""
+        return self._device.behind_since() if self._device else None
+
     def note_sign_of_life(self) -> None:
         """The position counts from now, though the phase goes on."""
         self._alive_at = self.clock()
@@ -146,12 +170,18 @@ class Recorder:
         with self._reading:
             line = self._read()
             steps, spans, line.steps, line.spans = line.steps, line.spans, [], []
-            return (self._device.retime(steps, final) if self._device else steps), spans
+            if device := self._device:
+                if device.has_failed:
+                    self.lose_sight_of_waiting("timing on the device failed")
+                steps, line = device.retime(steps, final), device.timeline
+            if line.has_waited and self.why_waiting_is_unseen is None:
+                self.sees_waiting = True
+            return steps, spans
 
     def _sign(self, sign: Label) -> None:
         self._marks.extend((sign, self.clock()))
         if self._device:
-            self._device.stamp(sign, False)
+            self._device.stamp(sign)
 
     def _read(self) -> Timeline:
         count = len(self._marks)

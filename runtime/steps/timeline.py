@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .phases import DATA, FIRST_FETCH, FORWARD, OTHER, SETUP, STEP_PHASES
+from .phases import BACKWARD, DATA, FIRST_FETCH, FORWARD, OTHER, SETUP, STEP_PHASES
 
 WAIT_BEGINS = "<wait>"
 WAIT_ENDS = "</wait>"
@@ -34,8 +34,10 @@ Mark = tuple[Label, float]
 
 MOST_PHASES = 256  # A job may put the step's number into its sections' names.
 _INDEX = {phase: index for index, phase in enumerate(STEP_PHASES)}
+_FORWARD, _OTHER = _INDEX[FORWARD], _INDEX[OTHER]
 _NO_WAITING = (0.0,) * len(STEP_PHASES)
 _USUAL_OF_LAST = 51
+_TURNS_KEPT = 4096
 
 
 class Step(NamedTuple):
@@ -49,6 +51,10 @@ class Step(NamedTuple):
     """Seconds in each of STEP_PHASES. They add up to `seconds`."""
     waited: tuple[float, ...]
     """The part of each that is known to have been waiting for other ranks."""
+    is_estimate: bool = False
+    """The waits of this step were not timed, and `waited` follows from the steps before it."""
+    idle: float | None = None
+    """On a GPU: the rank's own seconds in which the device kept up with the host, or had no work."""
 
 
 class Span(NamedTuple):
@@ -68,11 +74,16 @@ class Timeline:
         self.phase = SETUP
         self.since = started
         self.steps_done = 0
+        self.has_waited = False
+        self.infers_forward = False
+        """A step with no forward mark had its forward pass in OTHER, before a backward pass."""
         self.steps: list[Step] = []
         self.spans: list[Span] = []
         self.stays: defaultdict[str, deque[float]] = defaultdict(
             lambda: deque(maxlen=_USUAL_OF_LAST)
         )
+        self.turns = deque([(SETUP, started, 0)], maxlen=_TURNS_KEPT)
+        """Phase, time and step as a step ("") or any other phase began."""
         self._counted_until = started
         self.sections: list[Section] = []
         self._after_sections = SETUP
@@ -80,6 +91,7 @@ class Timeline:
         self._seconds = list(_NO_WAITING)
         self._waited: list[float] | None = None
         self._step_has_begun = True
+        self._before_backward: tuple[float, float] | None = None  # OTHER's seconds and waiting
 
     @property
     def step(self) -> int:
@@ -98,6 +110,7 @@ class Timeline:
         phase, since, counted = self.phase, self.since, self._counted_until
         seconds, stays, index_of = self._seconds, self.stays, _INDEX.get
         index, begun, sections = index_of(phase), self._step_has_begun, self.sections
+        ends_forward = BACKWARD if self.infers_forward else None
         for label, now in marks:
             if label is WAIT_BEGINS:
                 if not self._open_waits:
@@ -117,6 +130,8 @@ class Timeline:
             if isinstance(label, int):
                 self._end_step(label, now)
                 begun = False
+                if index is not None:
+                    self.turns.append(("", now, self.steps_done + 1))
                 if not sections:
                     continue
             was_section = bool(sections)
@@ -129,9 +144,15 @@ class Timeline:
                 stays[phase].append(now - since)
             if index is None:
                 self.spans.append(Span(phase, self.steps_done, since, now - since, was_section))
+            if label is ends_forward:
+                self._before_backward = seconds[_OTHER], (self._waited or _NO_WAITING)[_OTHER]
             if not begun and label in (DATA, FORWARD):
                 begun = True
-            phase, since, index = label, now, index_of(label)
+            was_index, phase, since, index = index, label, now, index_of(label)
+            if index is None:
+                self.turns.append((label, now, self.steps_done))
+            elif was_index is None:
+                self.turns.append(("", now, self.steps_done + 1))
         self.phase, self.since, self._counted_until = phase, since, counted
         self._step_has_begun = begun
 
@@ -155,8 +176,13 @@ class Timeline:
 
     def _end_step(self, batches: int, now: float) -> None:
         self.steps_done += batches
+        if self._before_backward and not self._seconds[_FORWARD]:
+            for parts, amount in zip((self._seconds, self._waited), self._before_backward):  # noqa: B905
+                if parts:
+                    parts[_FORWARD], parts[_OTHER] = amount, parts[_OTHER] - amount
+        self.has_waited |= self._waited is not None
         phases = tuple(self._seconds)
         waited = tuple(self._waited) if self._waited else _NO_WAITING
         self.steps.append(Step(self.steps_done, batches, now, sum(phases), phases, waited))
         self._seconds[:] = _NO_WAITING
-        self._waited = None
+        self._waited = self._before_backward = None

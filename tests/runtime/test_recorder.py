@@ -1,6 +1,4 @@
 import random
-import sys
-from types import SimpleNamespace
 
 import pytest
 
@@ -158,102 +156,35 @@ def test_folding_short_steps_keeps_totals_hiccups_spans_and_usual_times(seed):
     assert 1e-4 <= folded[3] <= 4e-4
 
 
-class FakeCuda:
-    """A device that has worked up to `reached`, and is handed work that ends at `queued`."""
-
-    def __init__(self):
-        self.queued = self.reached = self.events_made = 0
-        self.capturing = self.broken = False
-
-    def is_current_stream_capturing(self):
-        return self.capturing
-
-    def current_stream(self, device):
-        return self
-
-    def Event(self, enable_timing):
-        self.events_made += 1
-        return FakeEvent(self)
+def test_the_history_has_each_step_and_each_stay_between_them(recorder):
+    step(recorder)
+    spend(recorder, ("other", 1), ("checkpoint", 5), ("data", 1), ("forward", 1))
+    recorder.begin_section(Section("upload"))
+    assert recorder.history() == [
+        ("setup", 1000, 0),
+        ("", 1000, 1),
+        ("", 1010, 2),
+        ("checkpoint", 1011, 1),
+        ("", 1016, 2),
+        ("upload", 1018, 1),
+    ]
+    assert recorder.device_behind_since() is None
 
 
-class FakeEvent:
-    """It has no `synchronize`, and objects to what would spoil a real job."""
-
-    def __init__(self, cuda):
-        self.cuda = cuda
-
-    def record(self, stream):
-        assert not stream.capturing
-        if stream.broken:
-            raise RuntimeError("device-side assert")
-        self.time = stream.queued
-
-    def query(self):
-        assert not self.cuda.capturing
-        return self.time <= self.cuda.reached
-
-    def elapsed_time(self, later):
-        assert self.query() and later.query()
-        return (later.time - self.time) * 1000
-
-
-@pytest.fixture
-def cuda(recorder, monkeypatch):
-    cuda = FakeCuda()
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "torch", SimpleNamespace(device=str, cuda=cuda))
-        recorder.use_device("cuda:0")
-    return cuda
-
-
-def launch_step(recorder, cuda):
-    """The host needs 1 s for each phase; the device 0, 10, 20 (5 of them waiting) and 3."""
-    for phase, seconds in [("data", 0), ("forward", 10), ("backward", 15), ("optimizer", 3)]:
-        spend(recorder, (phase, 1))
-        cuda.queued += seconds
-        if phase == "backward":
-            recorder.begin_wait()
-            cuda.queued += 5
+def test_an_unmarked_forward_pass_is_what_came_before_backward(recorder, clock):
+    recorder.infer_forward()
+    for _ in range(2):
+        spend(recorder, ("data", 1), ("other", 2))
+        recorder.begin_wait()
+        clock.advance(1)
+        spend(recorder, ("backward", 4))
+    spend(recorder, ("other", 5))
     recorder.end_step()
-
-
-def test_cuda_steps_come_late_with_the_devices_times(recorder, cuda, no_faults):
-    launch_step(recorder, cuda)
-    assert recorder.drain()[0] == []
-    cuda.reached = cuda.queued
-    launch_step(recorder, cuda)
-    [first], _ = recorder.drain()
-    assert (first.number, first.phases, first.waited) == (1, (0, 10, 20, 3, 0), (0, 0, 5, 0, 0))
-    [last], _ = recorder.drain(final=True)
-    assert (last.number, last.phases) == (2, (1, 1, 1, 1, 0))
-
-
-def test_cuda_events_are_reused_and_none_is_spent_on_validation(recorder, cuda, no_faults):
-    for _ in range(200):
-        launch_step(recorder, cuda)
-        spend(recorder, *[("validation", 1)] * 30)
-        cuda.queued += 30
-        cuda.reached = cuda.queued
-    assert cuda.events_made < 20
-    assert [each.seconds for each in recorder.drain()[0]] == [33] * 199
-
-
-def test_a_graph_capture_meets_no_event(recorder, cuda, no_faults):
-    launch_step(recorder, cuda)
-    cuda.capturing = True
-    launch_step(recorder, cuda)
-    cuda.capturing, cuda.reached = False, 1e9
-    launch_step(recorder, cuda)
-    assert [each.number for each in recorder.drain()[0]] == [1, 2, 3]
-
-
-def test_a_failing_device_costs_one_warning_and_no_step(recorder, cuda, log):
-    launch_step(recorder, cuda)
-    cuda.broken = True
-    launch_step(recorder, cuda)
-    launch_step(recorder, cuda)
-    assert [each.seconds for each in recorder.drain()[0]] == [4, 4, 4]
-    assert len(log.having("device-side assert")) == len(log.lines) == 1
+    spend(recorder, ("other", 1), ("forward", 2), ("backward", 3))
+    recorder.end_step()
+    inferred, marked = recorder.drain()[0]
+    assert (inferred.phases, inferred.waited) == ((2, 6, 8, 0, 5), (0, 2, 0, 0, 0))
+    assert marked.phases == (0, 2, 3, 0, 1)
 
 
 @pytest.mark.parametrize("device", ["cpu", "mps", None])

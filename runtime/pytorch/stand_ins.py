@@ -1,0 +1,112 @@
+"""Our code in the path of torch's own calls. It never raises, and torch.compile never sees it."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from ...common.guard import report_fault
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_frames: Any = torch._C._dynamo.eval_frame  # Importing torch._dynamo would take seconds.
+_set_compiler = _frames.set_eval_frame
+
+
+def uncompiled(function: _Function) -> _Function:
+    """torch.compile passes over this function's frame, and compiles what it would anyway."""
+    if hasattr(_frames, "skip_code"):  # Up to torch 2.6.
+        _frames.skip_code(function.__code__)
+    else:
+        actions = _frames._FrameAction
+        strategy = _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+        _frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def hook(action: Callable[..., object]) -> Callable[..., None]:
+    """`action`, made safe for torch to call. While torch.compile traces, it does nothing."""
+
+    @uncompiled
+    def safe_hook(*arguments: Any) -> None:
+        if is_dynamo_compiling():
+            return
+        compiler = _set_compiler(None)
+        try:
+            action(*arguments)
+        except Exception as error:  # noqa: BLE001
+            report_fault("a hook on the model", error)
+        _set_compiler(compiler)
+
+    return safe_hook
+
+
+def around_calls(
+    undo: ExitStack, owner: Any, name: str, begins: Callable[..., Any], ends: Callable[[], object]
+) -> None:
+    """Until `undo` closes, `begins` gets the arguments of each call of a function or method.
+
+    If it returns something true, `ends` follows the call, also after an exception.
+    """
+    original, hooks = vars(owner)[name], [begins]
+    what = f"timing {name}"
+
+    @uncompiled
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not hooks:
+            return original(*args, **kwargs)
+        compiler = _set_compiler(None)
+        try:
+            has_begun = begins(*args, **kwargs)
+        except Exception as error:  # noqa: BLE001
+            has_begun = False
+            report_fault(what, error)
+        finally:
+            _set_compiler(compiler)
+        if not has_begun:
+            return original(*args, **kwargs)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            compiler = _set_compiler(None)
+            try:
+                ends()
+            except Exception as error:  # noqa: BLE001
+                report_fault(what, error)
+            finally:
+                _set_compiler(compiler)
+
+    is_extension_class = type(owner).__name__ == "pybind11_type"
+    installed = _OfExactClass(owner, original, stand_in) if is_extension_class else stand_in
+    vars(installed).update(stepwatch_original=original, stepwatch_hooks=hooks)
+    setattr(owner, name, installed)
+    undo.callback(_restore, owner, name)
+    undo.callback(hooks.clear)
+
+
+class _OfExactClass:
+    """A method that subclasses do not inherit.
+
+    pybind11 would take it for a subclass's override of the C++ method, and call it without end.
+    """
+
+    def __init__(self, owner: type, original: Any, stand_in: Callable[..., Any]) -> None:
+        self._owner, self._original, self._stand_in = owner, original, stand_in
+
+    @uncompiled
+    def __get__(self, instance: object, kind: type | None = None) -> Any:
+        if type(instance) is self._owner:
+            return MethodType(self._stand_in, instance)
+        return self._original.__get__(instance, kind)
+
+    @uncompiled
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._stand_in(*args, **kwargs)
+
+
+def _restore(owner: Any, name: str) -> None:
+    # A stand-in that something else has wrapped since stays, idle, until that one has gone.
+    while getattr(top := vars(owner)[name], "stepwatch_hooks", None) == []:
+        setattr(owner, name, top.stepwatch_original)
