@@ -51,8 +51,7 @@ class PlanTracker:
         self.val_length = Length()
         self.round_steps: int | None = None if trains else 0
         self.checkpoints = 0
-        self.outlived_steps: int | None = None
-        """The steps that were planned, while the run goes on past them."""
+        self._outlived_steps: int | None = None  # those planned, while the run is past them
         self._trains = trains
         self._anchor = LoopPosition()  # where this epoch began, or where the run was resumed
         self._epoch_is_over = False
@@ -71,6 +70,14 @@ class PlanTracker:
 
     def begin_training(self, start: LoopPosition) -> None:
         self.start = self._anchor = start
+
+    def overrun_notice(self) -> str | None:
+        if (planned := self._outlived_steps) is None:
+            return None
+        return (
+            f"the run goes on past its planned {planned} steps, so it has no percentage and no "
+            "ETA; where several batches make one step, give `track` their number as `accumulate`"
+        )
 
     def lengths(self) -> dict[str, Any]:
         """What has been learned, as plain values for a checkpoint."""
@@ -128,7 +135,7 @@ class PlanTracker:
         plan = replace(plan, epoch_steps=length, val_steps=val_steps)
         place = LoopPosition(train_step, anchor.epoch, epoch_step)
         beyond = steps_beyond(plan, place)
-        self.outlived_steps = train_step - beyond if beyond > _STRAY_STEPS else None
+        self._outlived_steps = train_step - beyond if beyond > _STRAY_STEPS else None
         if length is not None and self._hears_of_epochs:
             # An epoch that is shorter or longer than expected takes nothing from the later ones.
             epoch_step = length if self._epoch_is_over else min(epoch_step, length)
@@ -137,7 +144,7 @@ class PlanTracker:
         if plan.validations is None:
             rounds_before = validations_ahead(plan, LoopPosition(), self.start.step)
         done += rounds_before * (val_steps or 0)
-        if self.outlived_steps is not None:
+        if self._outlived_steps is not None:
             return RemainingWork(done, None, train_step, None, None)
         if left is None:
             return RemainingWork(done, None, train_step, None, plan.epochs)
