@@ -17,7 +17,9 @@ class CudaTimer:
         self.is_capturing: Callable[[], bool] = torch._C._cuda_isCurrentStreamCapturing
         """An event would become part of the job's CUDA graph, and even a query spoils that."""
         # The public function builds a Stream, which takes longer than recording an event.
-        self._current = functools.partial(torch._C._cuda_getCurrentStream, self._stream.device_index)
+        self._current = functools.partial(
+            torch._C._cuda_getCurrentStream, self._stream.device_index
+        )
         self._record = torch._C._CudaEventBase.record
         self.open_captures = 0
         """For other threads, which cannot ask whether the training thread is capturing."""

@@ -13,6 +13,7 @@ from ...common.guard import report_fault
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _frames: Any = torch._C._dynamo.eval_frame  # Importing torch._dynamo would take seconds.
 _set_compiler = _frames.set_eval_frame
+_PYBIND_OBJECT = torch._C.Future.__mro__[-2]
 
 
 def uncompiled(function: _Function) -> _Function:
@@ -78,7 +79,7 @@ def around_calls(
             finally:
                 _set_compiler(compiler)
 
-    is_extension_class = type(owner).__name__ == "pybind11_type"
+    is_extension_class = isinstance(owner, type) and issubclass(owner, _PYBIND_OBJECT)
     installed = _OfExactClass(owner, original, stand_in) if is_extension_class else stand_in
     vars(installed).update(stepwatch_original=original, stepwatch_hooks=hooks)
     setattr(owner, name, installed)

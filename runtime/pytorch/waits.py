@@ -75,7 +75,7 @@ class _StreamWaits:
         self._recorder, self._timer, self._is_training = recorder, timer, is_training
         self._communicating: set[int] = set()
         cuda, groups = torch.cuda, dist.ProcessGroup
-        for owner, name, begins in (
+        calls: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
             *((groups, name, self._collective) for name in _COLLECTIVES if name in vars(groups)),
             # A stream's `record_event`, `wait_event` and `wait_stream` end in these two.
             (cuda.Event, "record", self._event_is_recorded),
@@ -84,7 +84,8 @@ class _StreamWaits:
             (cuda.Event, "synchronize", self._host_waits_for_event),
             (cuda.Stream, "synchronize", self._host_waits_for_stream),
             (torch._C, "_cuda_synchronize", self._hold),
-        ):
+        )
+        for owner, name, begins in calls:
             around_calls(undo, owner, name, begins, recorder.end_wait)
 
     def communication_begins(self, holds_stream: bool = True) -> bool:

@@ -147,7 +147,7 @@ class Recorder:
             return Position(line.phase, max(line.since, self._alive_at), line.step)
 
     def history(self) -> list[Position]:
-        """Oldest first, by the host's clock: each recent step, with phase "", and each other stay."""
+        """Oldest first, on the host: each recent step, with phase "", and each other stay."""
         with self._reading:
             return [Position(*turn) for turn in self._read().turns]
 

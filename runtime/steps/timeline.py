@@ -54,7 +54,7 @@ class Step(NamedTuple):
     is_estimate: bool = False
     """The waits of this step were not timed, and `waited` follows from the steps before it."""
     idle: float | None = None
-    """On a GPU: the rank's own seconds in which the device kept up with the host, or had no work."""
+    """On a GPU: the rank's own seconds in which the host, and not the device, set the pace."""
 
 
 class Span(NamedTuple):

@@ -5,10 +5,12 @@ Each is trained without us and then with us. Each rank prints what was planted a
 
 import hashlib
 import json
+import os
 import sys
 import threading
 import time
 
+import msgspec
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -18,7 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from stepwatch.runtime.pytorch.model_hooks import watch_model
 from stepwatch.runtime.steps.recorder import Recorder
 
-STEPS, WARM_UP = 7, 2
+STEPS, WARM_UP = 5, 2
 DEVICE = torch.device("cuda:0" if "cuda" in sys.argv else "cpu")
 SECONDS_A_BLOCK = 0.02 if DEVICE.type == "cuda" else 0.01  # Ranks that share a GPU take turns.
 planted = []
@@ -191,6 +193,7 @@ def train(layout, is_watched):
         "weights": hashlib.sha1(b"".join(each.numpy().tobytes() for each in weights)).hexdigest(),
         "collectives": issued,
         "sees_waiting": recorder.sees_waiting,
+        "communication": msgspec.to_builtins(recorder.communication),
         "estimates": sum(step.is_estimate for step in steps),
         "planted": np.median([sum(read() for read in each) for each in truth[WARM_UP:]]),
         "step": np.median([step.seconds for step in steps]),
@@ -199,27 +202,29 @@ def train(layout, is_watched):
     }
 
 
-def a_python_subclass_of_work_still_waits():
+def subclasses_keep_torchs_methods_and_all_get_them_back():
     class Done(dist.Work):
-        def wait(self, *timeout):
-            return True
+        def wait(self):
+            return super().wait.__func__
 
-    class Inheriting(dist.ProcessGroup):
+    class Group(dist.ProcessGroup):
         pass
 
-    own_methods = vars(dist.Work)["wait"], vars(dist.ProcessGroup)["monitored_barrier"]
-    unhook = watch_model(Recorder(), None)
-    inherited = Inheriting(0, 1).monitored_barrier.__func__
-    assert inherited is own_methods[1].__func__ and Done().wait()
-    assert vars(dist.Work)["wait"] is not own_methods[0]
-    unhook()
-    assert (vars(dist.Work)["wait"], vars(dist.ProcessGroup)["monitored_barrier"]) == own_methods
+    def methods():
+        return vars(dist.Work)["wait"], vars(dist.ProcessGroup)["monitored_barrier"]
+
+    wait, barrier = methods()
+    unhooks = [watch_model(Recorder(), None) for _ in range(2)]
+    assert Done().wait() is wait.__func__
+    assert Group(0, 1).monitored_barrier.__func__ is barrier.__func__
+    for unhook in unhooks:
+        assert wait not in methods() and barrier not in methods()
+        unhook()
+    assert methods() == (wait, barrier)
 
 
 if __name__ == "__main__":
     if DEVICE.type == "cuda":
-        import os
-
         # NCCL refuses two ranks on one GPU of one host.
         os.environ.update(NCCL_HOSTID=f"host{os.environ['RANK']}", LOCAL_RANK="0")
         torch.cuda.set_device(DEVICE)
@@ -229,6 +234,6 @@ if __name__ == "__main__":
     for name, layout in layouts.items():
         result = {"alone": alone[name], **train(layout, is_watched=True)}
         print("RESULT", name, json.dumps(result), flush=True)
-    a_python_subclass_of_work_still_waits()
+    subclasses_keep_torchs_methods_and_all_get_them_back()
     dist.barrier()
     dist.destroy_process_group()

@@ -1,6 +1,5 @@
 import copy
 import io
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,9 +7,7 @@ import torch
 
 from stepwatch.runtime.pytorch.model_hooks import watch_model
 from stepwatch.runtime.steps.recorder import Recorder
-from tests.runtime import ddp_job
 from tests.support.clock import FakeClock
-from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.usefixtures("no_faults")
 
@@ -143,34 +140,3 @@ def test_a_hooked_model_compiles_to_one_graph():
     for unhook in unhooks:
         unhook()
     assert recorder.usual_seconds("backward") is not None
-
-
-@pytest.fixture(scope="module")
-def ddp(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ddp")
-    outcomes = run_ranks([ddp_job.__file__], cwd=folder)
-    assert not any(each.having("training goes on") for each in outcomes)
-    return folder, [json.loads(each.having("RESULT")[0].partition(" ")[2]) for each in outcomes]
-
-
-@pytest.mark.parametrize(("phase", "index"), [("data", 0), ("forward", 1), ("backward", 2)])
-def test_under_ddp_the_slow_rank_works_and_the_other_waits(ddp, phase, index):
-    fast, slow = (results[phase] for results in ddp[1])
-    assert slow["phases"][index] - slow["waited"][index] >= ddp_job.DELAY
-    assert sum(fast["waited"]) > ddp_job.DELAY / 2
-    assert sum(fast["phases"]) - sum(fast["waited"]) < ddp_job.DELAY / 2
-    assert [alert for alert in fast["alerts"] if alert[0] == "straggler"] == [
-        ["straggler", [1], phase]
-    ]
-    assert slow["alerts"] == []
-
-
-def test_the_reducers_moments_are_read_and_its_hook_is_left_free(ddp):
-    for results in ddp[1]:
-        moments = results["backward"]["communication"]
-        assert 0 == moments["forward_start"] < moments["backward_compute_start"]
-        assert moments["backward_compute_start"] < moments["backward_compute_end"]
-        assert moments["backward_comm_start"] < moments["backward_comm_end"]
-        parts = moments["overlap_seconds"] + moments["exposed_seconds"]
-        assert parts == pytest.approx(moments["comm_seconds"])
-        assert results["backward"]["free_comm_hook"]

@@ -43,7 +43,9 @@ def on_nccl(tmp_path_factory):
 
 def check(name, ranks):
     for rank, each in enumerate(ranks):
-        times = {key: each[key] for key in ("step", "planted", "waited")} | {"own": sum(each["own"])}
+        times = {key: each[key] for key in ("step", "planted", "waited")} | {
+            "own": sum(each["own"])
+        }
         print(name, rank, *(f"{key} {seconds * 1e3:.1f} ms" for key, seconds in times.items()))
     for each in ranks:
         assert each["sees_waiting"] and not each["estimates"]
@@ -60,6 +62,16 @@ def check(name, ranks):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_on_gloo_the_slow_rank_works_and_the_other_waits(on_gloo, name):
     check(name, on_gloo[name])
+
+
+def test_the_moments_of_ddps_reducer_are_read(on_gloo):
+    for each in on_gloo["ddp"] + on_gloo["ddp_untold"]:
+        moments = each["communication"]
+        assert 0 == moments["forward_start"] < moments["backward_compute_start"]
+        assert moments["backward_compute_start"] < moments["backward_compute_end"]
+        assert moments["backward_comm_start"] < moments["backward_comm_end"]
+        parts = moments["overlap_seconds"] + moments["exposed_seconds"]
+        assert parts == pytest.approx(moments["comm_seconds"])
 
 
 def test_another_threads_collective_is_not_the_steps_waiting(on_gloo):
