@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -212,7 +213,7 @@ class BaseMonitor(LoopEvents):
         self._until_wake, self._first_line_is_due = _STEPS_BEFORE_FIRST_LINE, True
         if loop.stage != "fit":
             self.evaluating = _EVALUATION_PHASES.get(loop.stage, phases.VALIDATION)
-        elif setup.model is not None:
+        elif "torch" in sys.modules:
             from ...runtime.pytorch.model_hooks import watch_model  # It imports torch.
 
             unhook = watch_model(

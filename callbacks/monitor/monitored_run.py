@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from ...common.guard import guarded, shielded
-from ...common.log import info
+from ...common.log import info, warn_once
 from ...common.processes import pid_namespace
 from ...formats.events import EndEvent, StartEvent
 from ...formats.progress import Alert, Progress, State
@@ -25,6 +25,7 @@ from ...runtime.stalls.local_rank import ThisRank
 from ...runtime.stalls.timer import Limits
 from ...runtime.stalls.watch import OnStall, StallWatch
 from ...runtime.steps import phases
+from ...runtime.steps.productive import productive_share
 from ...runtime.steps.recorder import Recorder
 from ...runtime.steps.timeline import Section
 from ...runtime.stragglers.starvation import Starvation
@@ -239,17 +240,16 @@ class MonitoredRun(Member):
 
     def _summarise(self, state: State, progress: Progress) -> None:
         phase_totals, trains = self.tracker.phase_totals, self.tracker.trains
-        is_blind = trains and self._run.world_size > 1 and not self.recorder.sees_waiting
-        productive, wall = phase_totals.productive_seconds(trains), progress.elapsed_seconds
+        wall, world_size = progress.elapsed_seconds, self._run.world_size
+        productive = productive_share(phase_totals, self.recorder, trains, world_size, wall)
         end = EndEvent(
             state=state,
             wall_seconds=wall,
+            productive_share=productive.share,
             phase_seconds=phase_totals.totals(),
             sections=sorted(phase_totals.sections),
             communication=self.recorder.communication,
         )
-        if wall and productive is not None and not is_blind:
-            end.productive_share = min(productive / wall, 1.0)
         if state == "failed" and (unfinished := self.recorder.unfinished_seconds):
             end.phase_seconds[phases.UNFINISHED] = unfinished
         self._output.record(end)
@@ -260,10 +260,12 @@ class MonitoredRun(Member):
             figures = end.productive_share, end.phase_seconds, end.communication, end.sections
             for line in summary_lines(f"{progress.stage} {state}", wall, *figures):
                 info(line)
-            if is_blind and productive is not None:
-                info("no productive share: without DDP, waiting cannot be told from work")
+            if productive.why_unknown:
+                info(productive.why_unknown)
 
     def _log_lines(self) -> None:
+        if self.is_logging_rank and (notice := self.tracker.plans.overrun_notice()):
+            warn_once(notice, key="outlived plan")
         while self._lines:
             statuses = [each.status() for each in self.recorder.sections() if each.status]
             info(progress_line(self._lines.popleft(), *statuses[-1:]))

@@ -172,6 +172,7 @@ def test_without_a_model_the_productive_share_is_unknown(log):
         assert list(run.train(range(3))) == [0, 1, 2]
     assert events("end")[0]["productive_share"] is None
     assert "productive" not in log.having("fit finished")[0]
+    assert log.having("no productive share: no forward pass was seen")
 
 
 def test_the_wrapper_has_its_loaders_length_and_attributes():
@@ -187,6 +188,9 @@ def test_the_wrapper_has_its_loaders_length_and_attributes():
         (lambda: track([1, 2]), r"not \[1, 2\]"),
         (lambda: track(TimeMonitor(), TimeMonitor()), "at most one"),
         (lambda: track(model="net"), "not 'net'"),
+        (lambda: track(model=[torch.nn.ReLU(), 3]), "not 3"),
+        (lambda: track(accumulate=0), "accumulate.*not 0"),
+        (lambda: track().data([]), "must be entered"),
         (lambda: track(epochs=-1), "epochs.*not -1"),
         (lambda: track(stage="train"), "'fit'.*not 'train'"),
         (lambda: track().train([]), "must be entered"),
