@@ -99,7 +99,7 @@ class StepResult(Times, kw_only=True):
 
 
 class Traffic(msgspec.Struct, kw_only=True):
-    """Collectives taken together. Times are summed over calls, each the mean of its ranks."""
+    """Collectives taken together. A call's time is its ranks' mean wait plus its transfer."""
 
     calls: int  # a collective counts once, however many ranks took part
     matched: int

@@ -29,13 +29,14 @@ def measured_links(split: Split) -> tuple[list[Link], dict[Pair, float]]:
     call, source, target = legs.call[told], legs.source[told], legs.target[told]
     time = (split.calls.duration - split.wait)[call]
     is_timed = (np.bincount(message) > 1) & ~split.untimed[split.collective[call]]
+    is_timed &= size >= LEAST_TELLING_BYTES
 
     links = []
     equals: dict[tuple[float, bool], dict[Pair, Floats]] = defaultdict(dict)
     for rows in split_by(np.flatnonzero(size > 0), source, target):
         pair, timed = (int(source[rows[0]]), int(target[rows[0]])), rows[is_timed[rows]]
         one_host = len(split.calls.hosts_of(pair)) == 1
-        for sized in split_by(timed[size[timed] >= LEAST_TELLING_BYTES], size):
+        for sized in split_by(timed, size):
             equals[size[sized[0]], one_host][pair] = time[sized]
         total, speed = round(size[rows].sum()), gbps(size[timed].sum(), time[timed].sum())
         links.append(Link(source=pair[0], target=pair[1], kind="measured", bytes=total, gbps=speed))
@@ -51,6 +52,7 @@ def modelled_links(table: TrafficTable, slow_groups: dict[int, float]) -> list[L
     totals: dict[Pair, tuple[float, float, float]] = {}  # Bytes, those that were timed, their time.
     for rows in split_by(table.all[~split.paired & (split.size > 0)], split.group, split.operation):
         timed = table.timed(rows)
+        timed = timed[(split.ranks[timed] > 1) & (split.size[timed] >= LEAST_TELLING_BYTES)]
         timed_share = split.size[timed].sum() / split.size[rows].sum()
         transfer = float(split.transfer[timed].sum())
         for pair, sent in _pattern(table, rows):
@@ -64,7 +66,7 @@ def modelled_links(table: TrafficTable, slow_groups: dict[int, float]) -> list[L
             target=pair[1],
             kind="modelled",
             bytes=round(size),
-            gbps=gbps(timed_size, time),
+            gbps=gbps(timed_size, time) if {*pair} <= split.calls.summaries.keys() else None,
             slow=pair in slow,
         )
         for pair, (size, timed_size, time) in totals.items()

@@ -36,8 +36,9 @@ class TrafficTable:
         self.split = split
         self.all: Ints = np.arange(len(split.ranks), dtype=np.int64)
         self.operation: Ints = np.where(split.paired, -1, split.operation)
-        self._comm = sum_by(split.collective, split.calls.duration) / split.ranks
         self._wait = sum_by(split.collective, split.wait)
+        # Not the mean duration: a sender or a root may leave while its data is still under way.
+        self._comm = self._wait / split.ranks + split.transfer
         self.bus_size: Floats = np.zeros(len(self.all))
         for rows in split_by(self.all, self.operation, split.members):
             factor = bus_factor(split.operation_name(rows[0]), max(int(split.members[rows[0]]), 1))

@@ -113,6 +113,41 @@ def test_bandwidths_follow_nccl_tests(operation, size, bus, style, tmp_path):
     assert sum(link.bytes for link in window.links) == 2 * moved
 
 
+def test_an_operations_time_is_its_wait_and_its_transfer_even_if_the_sender_leaves_early(tmp_path):
+    job = Job(2)
+    for _ in range(3):
+        with job.step():
+            job.work(1000, extra={0: 2000})
+            job.send(0, 1, transfer=9000, eager=True)
+            job.collective()
+    window = window_of(job, tmp_path)
+    sent = next(row for row in window.operations if row.operation == "send_recv")
+    assert (sent.transfer_us, sent.wait_us, sent.comm_us) == pytest.approx((27e3, 3e3, 30e3))
+    for row in (*window.operations, *window.groups):
+        assert row.comm_us == pytest.approx(row.transfer_us + row.wait_us)
+
+
+def test_small_messages_give_a_link_no_bandwidth_and_spoil_none(tmp_path):
+    job = Job(3)
+    for _ in range(3):
+        with job.step():
+            job.work(1000)
+            job.send(0, 1, elements=250_000, transfer=500)
+            for pair in ((0, 1), (1, 2)):
+                job.send(*pair, elements=2000, transfer=400)
+            job.collective(elements=2000)
+    links = {(x.kind, x.source, x.target): x.gbps for x in window_of(job, tmp_path).links}
+    assert links.pop(("measured", 0, 1)) == pytest.approx(2.0)
+    assert list(links.values()) == [None] * 4
+
+
+@pytest.mark.parametrize(("size", "traced", "timed"), [(2, [0], []), (4, [0, 1], [(0, 1)])])
+def test_only_a_link_between_two_traces_has_a_bandwidth(size, traced, timed, tmp_path):
+    links = window_of(data_parallel(size), tmp_path, ranks=traced).links
+    assert len(links) == size
+    assert [(link.source, link.target) for link in links if link.gbps] == timed
+
+
 def test_a_slow_link_is_flagged(tmp_path):
     window = window_of(pipeline(slow_link=(1, 2), noise=0.02), tmp_path)
     links = {(link.source, link.target): link for link in window.links}
