@@ -23,6 +23,7 @@ class RunSetup:
     steps_before: int = 0  # Of a training whose percentage this test continues.
     served_platforms: Collection[str] = ()  # Those that the framework itself reports to.
     why_no_traces: str | None = None
+    resumed_from: str | None = None  # A checkpoint in the folder that is its run's `root`.
 
 
 class LoopEvents(Portable):
@@ -55,7 +56,10 @@ class LoopEvents(Portable):
         """No more steps come. An adapter that ends the run at once need not say so."""
 
     def end_run(self, state: State = "finished") -> None:
-        """Waits, for a bounded time, until the results are delivered."""
+        """Waits, for a bounded time, until the results are delivered.
+
+        "running" says that the framework tries again at once, in a new run.
+        """
 
     def end_abandoned_runs(self) -> None:
         """Call it before relying on `stage`, where an exception ends a loop without a hook."""
@@ -74,6 +78,9 @@ class LoopEvents(Portable):
 
     def begin_fetch(self, only_after: str | None = None) -> None:
         """The next batch is being loaded. With `only_after`, any other phase goes on instead."""
+
+    def count_work(self, batch: Any) -> None:
+        """Give each training batch before its step ends, for the samples and tokens a second."""
 
     def begin_batch(self) -> None:
         self.enter(phases.FORWARD)
@@ -115,6 +122,9 @@ class LoopEvents(Portable):
 
     def learned(self) -> dict[str, Any] | None:
         """Plain values for the framework's checkpoint."""
+
+    def has_sink_for(self, platform: str) -> bool:
+        return False
 
     def figures(self) -> dict[str, float]:
         """Numbers for the framework's logger. Empty on other ranks, and for a second monitor."""

@@ -1,5 +1,6 @@
 """A run's folder, local or behind an fsspec URL. Files appear in it whole or not at all."""
 
+import errno
 import os
 import posixpath
 import uuid
@@ -17,6 +18,15 @@ from .version import FORMAT
 
 _Result = TypeVar("_Result")
 ANSWER_SECONDS = 10.0
+UNSUPPORTED = (
+    errno.ENOSYS,
+    errno.ENOTSUP,
+    errno.EOPNOTSUPP,
+    errno.EPERM,
+    errno.EXDEV,
+    errno.EINVAL,
+)
+"""How a mounted bucket refuses to rename a file, or to append to one."""
 _SLOWEST_BYTES_A_SECOND = 1e6
 _MOST_INDENTED_BYTES = 200_000  # No one reads a larger file by eye, and indenting copies it.
 
@@ -38,6 +48,7 @@ class RunFolder:
         self._run_id = run_id
         self._opened: tuple[Any, str] | None = None
         self._claimed: set[str] = set()
+        self._renames = self.is_local
 
     @property
     def fs(self) -> Any:
@@ -67,7 +78,11 @@ class RunFolder:
         return posixpath.join(self._address, name)
 
     def exists(self, name: str) -> bool:
-        return bool(self._bounded(lambda: self._fresh().exists(self.path(name))))
+        try:
+            return bool(self._bounded(lambda: self._fresh().exists(self.path(name))))
+        except PermissionError:  # With rights to one prefix, S3 says so of every missing key.
+            folder, last = posixpath.split(name)
+            return last in self.names(folder) if name else bool(self.names())
 
     def names(self, folder: str = "") -> list[str]:
         """What a subfolder holds, sorted, without unfinished files. A missing one holds nothing."""
@@ -79,7 +94,12 @@ class RunFolder:
         return sorted(name for name in found if not name.endswith(".partial"))
 
     def read_bytes(self, name: str) -> bytes:
-        return bytes(self._bounded(lambda: self.fs.cat_file(self.path(name))))
+        try:
+            return bytes(self._bounded(lambda: self.fs.cat_file(self.path(name))))
+        except PermissionError:
+            if self.is_local or self.exists(name):
+                raise
+            raise FileNotFoundError(self.url(name)) from None
 
     def write_bytes(self, name: str, data: bytes) -> None:
         self._bounded(
@@ -113,11 +133,12 @@ class RunFolder:
                 self._bounded(lambda: os.rmdir(self.path(folder)))
 
     def claim(self, name: str) -> None:
-        """Call before writing a name that every run uses: an earlier run's file is moved aside."""
+        """Call before writing a name that every run uses: an earlier run's file is kept aside."""
         if self._run_id is None or name in self._claimed:
             return
         if self.exists(name):
-            self._bounded(lambda: self._move(name, f"earlier/before-{self._run_id}/{name}"))
+            # As a copy, since a bucket may allow neither renaming nor deleting.
+            self.write_bytes(f"earlier/before-{self._run_id}/{name}", self.read_bytes(name))
         self._claimed.add(name)
 
     def _bounded(
@@ -133,20 +154,26 @@ class RunFolder:
         self.fs.invalidate_cache()
         return self.fs
 
-    def _move(self, name: str, to: str) -> None:
-        self.fs.makedirs(posixpath.dirname(self.path(to)), exist_ok=True)
-        self.fs.mv(self.path(name), self.path(to))
-
     def _place(self, name: str, write: Callable[[str], object]) -> None:
         path = self.path(name)
-        self.fs.makedirs(posixpath.dirname(path), exist_ok=True)
-        if not self.is_local:
+        # A path that begins with a bucket has no folders, and making them would make the bucket.
+        if self.is_local or path.startswith("/"):
+            self.fs.makedirs(posixpath.dirname(path), exist_ok=True)
+        if self._renames:
+            self._place_by_renaming(path, write)
+        if not self._renames:
             write(path)  # Object stores publish an upload only when it is complete.
-            return
+
+    def _place_by_renaming(self, path: str, write: Callable[[str], object]) -> None:
         unfinished = f"{path}.{uuid.uuid4().hex[:8]}.partial"
         try:
             write(unfinished)
-            os.replace(unfinished, path)
+            try:
+                os.replace(unfinished, path)
+            except OSError as error:
+                if error.errno not in UNSUPPORTED:
+                    raise
+                self._renames = False
         finally:
             with suppress(OSError):
                 os.unlink(unfinished)

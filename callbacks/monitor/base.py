@@ -49,12 +49,19 @@ class BaseMonitor(LoopEvents):
         grace_seconds: The limit for a rare phase, and for one with no usual time yet.
         on_stall: "log", "abort", or a function that takes the `StallReport`.
         abort_seconds: How long a stall lasts before "abort" acts. By default 10 x stall_seconds.
+        work: Gives this rank's tokens in a training batch, as a number or a tensor.
         output_dir: The run folder. By default `stepwatch/<run id>` in the framework's folder.
     """
 
-    _user_callables = ("update_progress_callback", "sinks", "on_stall")
+    _user_callables = ("update_progress_callback", "sinks", "on_stall", "work")
     times_phases = True
-    _live: ClassVar[tuple[str, ...]] = (*_MARKS, "_end_step", "_fetch_phase", "_until_wake")
+    _live: ClassVar[tuple[str, ...]] = (
+        *_MARKS,
+        "count_work",
+        "_end_step",
+        "_fetch_phase",
+        "_until_wake",
+    )
     _clock: Callable[[], float] | None = None
     _end_step: Callable[[int], None] | None = None
     _until_wake = _NEVER
@@ -79,6 +86,7 @@ class BaseMonitor(LoopEvents):
         grace_seconds: float = 600.0,
         on_stall: str | Callable[[StallReport], object] = "log",
         abort_seconds: float | None = None,
+        work: Callable[[Any], Any] | None = None,
         output_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
@@ -101,6 +109,7 @@ class BaseMonitor(LoopEvents):
         self.abort_seconds = (
             None if abort_seconds is None else number("abort_seconds", abort_seconds)
         )
+        self.work: Callable[[Any], Any] | None = optional_callable("work", work)
         self.output_dir = optional_folder("output_dir", output_dir)
         self._run: MonitoredRun | None = None
         train_steps = self.num_epoch * self.num_train_steps
@@ -205,10 +214,11 @@ class BaseMonitor(LoopEvents):
             sinks += sinks_from_environment(self.sinks, setup.served_platforms)
         if self.update_progress_callback is not None:
             sinks.append(PercentSink(self.update_progress_callback))
-        monitored.start(loop, sinks)
+        monitored.start(loop, sinks, setup)
         self.leads, self.is_logging_rank = monitored.leads, monitored.is_logging_rank
         # These events become the recorder's own methods, so that a mark costs a single call.
         vars(self).update({name: getattr(recorder, name) for name in _MARKS})
+        tracker.work.work, vars(self)["count_work"] = self.work, tracker.work.count
         self._end_step = recorder.end_step
         self._until_wake, self._first_line_is_due = _STEPS_BEFORE_FIRST_LINE, True
         if loop.stage != "fit":
@@ -230,6 +240,7 @@ class BaseMonitor(LoopEvents):
             run.tracker.begin_training(start)
             if isinstance(learned, dict) and learned.get("format") == FORMAT:
                 run.tracker.plans.restore_lengths(learned)
+                run.job.resume_from(learned)
 
     @guarded
     def set_plan(self, plan: Plan) -> None:
@@ -341,7 +352,12 @@ class BaseMonitor(LoopEvents):
 
     def learned(self) -> dict[str, Any] | None:
         run = self._open_run
-        return {"format": FORMAT, **run.tracker.plans.lengths()} if run else None
+        if run is None:
+            return None
+        return {"format": FORMAT, **run.tracker.plans.lengths(), **run.job.identity()}
+
+    def has_sink_for(self, platform: str) -> bool:
+        return any(getattr(sink, "platform", None) == platform for sink in self.sinks)
 
     def figures(self) -> dict[str, float]:
         run = self._open_run

@@ -31,13 +31,15 @@ from ...runtime.steps.timeline import Section
 from ...runtime.stragglers.starvation import Starvation
 from ...runtime.stragglers.watch import PaceWatch
 from ..final_report import leave_run
+from ..loop_events import RunSetup
+from .whole_job import WholeJob
 
 _TICK_SECONDS = 0.5
 _TICK_SECONDS_WITH_PEERS = 0.1  # A straggler is named within 40 steps.
 _SHORTEST_TICK_SECONDS = 0.01
 _OLDEST_FIGURES_SECONDS = 1.0
 _ALERTS_KEPT = 20
-_HEARTBEAT_SECONDS, _REMOTE_HEARTBEAT_SECONDS = 1.0, 15.0
+_RANKS_FILE_SECONDS = 2.0
 _RANKS_FILED_A_SECOND = 500
 
 
@@ -62,6 +64,8 @@ class MonitoredRun(Member):
         self.final: Readings | None = None
         self._run, self._settings, self._pid = run, settings, os.getpid()
         self._output = run.output(settings.output_dir)
+        self._heartbeat_seconds = self._output.heartbeat_seconds
+        self.job = WholeJob(run, self._output, tracker)
         self._leader = next((each for each in run.members if isinstance(each, MonitoredRun)), self)
         self.leads = self._leader is self
         self.is_logging_rank = self.leads and run.rank == 0
@@ -81,7 +85,7 @@ class MonitoredRun(Member):
         seconds = min(seconds, settings.progress_seconds / 2, settings.log_seconds / 2)
         self.tick_seconds = self._own_tick_seconds = max(seconds, _SHORTEST_TICK_SECONDS)
 
-    def start(self, loop: Loop, sinks: Iterable[Sink]) -> None:
+    def start(self, loop: Loop, sinks: Iterable[Sink], setup: RunSetup) -> None:
         run, settings = self._run, self._settings
         if self.leads:
             start = StartEvent(
@@ -99,6 +103,7 @@ class MonitoredRun(Member):
                 self._stalls = StallWatch(run, self._output, rank, settings.on_stall)
         if run.rank == 0:
             self._sinks = [SinkWorker(sink) for sink in sinks]
+        self.job.start(setup, self.leads, self._conclude_before_dying)
         run.join(self)
 
     def is_stalling(self) -> bool:
@@ -121,6 +126,7 @@ class MonitoredRun(Member):
 
     def send_first(self) -> None:
         """The training thread calls this once the plan is known, to say where the run begins."""
+        self.job.check_signals()  # The framework has set its handlers by now.
         if self._sinks:
             self._send(self.read().progress)
 
@@ -131,6 +137,7 @@ class MonitoredRun(Member):
             self._run.wake()
 
     def tick(self) -> None:
+        self.job.check_signals()
         if self._stalls:
             with shielded("watching for stalls"):
                 self._stalls.check()
@@ -139,6 +146,7 @@ class MonitoredRun(Member):
             try:
                 if self.final is None:
                     self._follow_steps()
+                    self.job.tick(self.recorder.clock())
                     if self._run.rank == 0:
                         self._tell_progress()
             finally:
@@ -150,6 +158,7 @@ class MonitoredRun(Member):
     def on_finding(self, finding: Finding) -> None:
         if finding.kind == "slow":
             return  # It pages no one.
+        self.job.on_finding(finding)
         number = self._alerts[-1].number + 1 if self._alerts else 1
         said = finding.message, finding.train_step, finding.ranks, finding.phase
         self._alerts = (*self._alerts, Alert(finding.kind, *said, number))[-_ALERTS_KEPT:]
@@ -165,17 +174,23 @@ class MonitoredRun(Member):
         """End this monitor's part, from any thread."""
         if os.getpid() != self._pid:  # A forked child is on its way out.
             return
+        state = self.job.ending(state)
         with self._closing:
             if self not in self._run.members:
                 return
             if self._stalls:
                 with shielded("stopping the watchdog"):
-                    self._stalls.close(failed=state == "failed")
+                    self._stalls.close(failed=state != "finished")
             with shielded("removing our hooks"):
                 self.undo.close()
             with shielded("reporting the end of the run"):
                 self._conclude(state)
+            self.job.close()
             leave_run(self._run, self)
+
+    def _conclude_before_dying(self, state: State) -> None:
+        with self._closing:
+            self._conclude(state)
 
     def _follow_steps(self, final: bool = False) -> None:
         is_profiling = self._run.is_profiling
@@ -205,18 +220,14 @@ class MonitoredRun(Member):
             self._filed_at = now
             self._file(self.read().progress)
         pause = max(
-            2 * _HEARTBEAT_SECONDS, self._heartbeat_seconds, run.world_size / _RANKS_FILED_A_SECOND
+            _RANKS_FILE_SECONDS, self._heartbeat_seconds, run.world_size / _RANKS_FILED_A_SECOND
         )
         if self.leads and run.link.has_store and now - self._ranks_filed_at >= pause:
-            ranks = self._pace.overview()
+            ranks = self.job.with_memory(self._pace.overview())
             self._ranks_filed_at = now - pause / 2 * (len(ranks) < run.world_size)
             self._output.keep_current(
                 "ranks.json", Ranks(run_id=run.id, time=time.time(), ranks=ranks)
             )
-
-    @property
-    def _heartbeat_seconds(self) -> float:
-        return _HEARTBEAT_SECONDS if self._output.folder.is_local else _REMOTE_HEARTBEAT_SECONDS
 
     def _file(self, progress: Progress) -> None:
         """The age of this file tells a reader whether the job is alive."""
@@ -231,6 +242,7 @@ class MonitoredRun(Member):
             self.recorder.end_section(section)
         self.recorder.enter(phases.ENDING)
         self._follow_steps(final=True)
+        self.job.conclude(state)
         readings = self.tracker.read(state, self._alerts)
         progress = replace(readings.progress, phase=phase)
         self.final = readings._replace(progress=progress)
@@ -243,14 +255,14 @@ class MonitoredRun(Member):
         wall, world_size = progress.elapsed_seconds, self._run.world_size
         productive = productive_share(phase_totals, self.recorder, trains, world_size, wall)
         end = EndEvent(
-            state=state,
+            state="retried" if state == "running" else state,
             wall_seconds=wall,
             productive_share=productive.share,
             phase_seconds=phase_totals.totals(),
             sections=sorted(phase_totals.sections),
             communication=self.recorder.communication,
         )
-        if state == "failed" and (unfinished := self.recorder.unfinished_seconds):
+        if state != "finished" and (unfinished := self.recorder.unfinished_seconds):
             end.phase_seconds[phases.UNFINISHED] = unfinished
         self._output.record(end)
         if self.is_logging_rank:
@@ -258,10 +270,11 @@ class MonitoredRun(Member):
             self._lines.append(progress)
             self._log_lines()
             figures = end.productive_share, end.phase_seconds, end.communication, end.sections
-            for line in summary_lines(f"{progress.stage} {state}", wall, *figures):
+            for line in summary_lines(f"{progress.stage} {end.state}", wall, *figures):
                 info(line)
             if productive.why_unknown:
                 info(productive.why_unknown)
+            self.job.log_summary()
 
     def _log_lines(self) -> None:
         if self.is_logging_rank and (notice := self.tracker.plans.overrun_notice()):

@@ -6,6 +6,7 @@ step function returns instead, or at the latest when the next hook comes.
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -28,6 +29,7 @@ from ._patches import PATCHES
 from ._plan import Passes, passes_of, training_plan
 
 _LOGGED = [f"stepwatch/{name}_seconds" for name in ("step", *phases.STEP_PHASES)]
+_RATES = ["stepwatch/samples_per_second", "stepwatch/tokens_per_second"]
 _NO_PASSES = Passes(None, None, 1)
 
 
@@ -38,6 +40,7 @@ class KerasAdapter(LoopEvents, keras.callbacks.Callback):  # type: ignore[misc]
         "_unfinished",
         "_fetches_in_step",
         "_after_batch",
+        "_logs_figures",
     )
     _round_undo: ExitStack | None = None
     _plan: Plan | None = None
@@ -46,6 +49,7 @@ class KerasAdapter(LoopEvents, keras.callbacks.Callback):  # type: ignore[misc]
     _batch = _unfinished = 0
     _length: int | None = None
     _fetches_in_step = False
+    _logs_figures = True
     _after_batch = phases.DATA
 
     @guarded
@@ -79,9 +83,10 @@ class KerasAdapter(LoopEvents, keras.callbacks.Callback):  # type: ignore[misc]
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._end_batches()
         self.end_epoch(whole=self._training.length(self._pass) == self._training.longest)
-        if logs is not None and (figures := self.figures()):
+        if logs is not None and self._logs_figures and (figures := self.figures()):
             # The same keys each time, because CSVLogger takes its columns from the first epoch.
             logs.update({name: figures.get(name, math.nan) for name in _LOGGED})
+            logs.update({name: figures[name] for name in _RATES if name in figures})
 
     @guarded
     def on_train_end(self, logs: Any = None) -> None:
@@ -152,7 +157,7 @@ class KerasAdapter(LoopEvents, keras.callbacks.Callback):  # type: ignore[misc]
             self._patch_steps(self._round_undo, stage)
 
     def _patch_steps(self, undo: ExitStack, stage: str) -> bool:
-        is_known = keras.backend.backend() in ("torch", "jax")
+        is_known = keras.backend.backend() in ("torch", "jax", "tensorflow")
         return is_known and apply_patches(undo, self, self._keras_model(), PATCHES[stage])
 
     def _mark_what_has_no_hook(self, undo: ExitStack, model: Any) -> None:
@@ -166,6 +171,8 @@ class KerasAdapter(LoopEvents, keras.callbacks.Callback):  # type: ignore[misc]
             for callback in callbacks.callbacks:
                 if isinstance(callback, keras.callbacks.ProgbarLogger):
                     apply_patches(undo, self, callback, PATCHES["ProgbarLogger"])
+                elif type(callback).__module__.startswith("mlflow") and self.has_sink_for("mlflow"):
+                    self._logs_figures = False
 
     def _fetch_afterwards(self, hooks: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         hooks(*args, **kwargs)
@@ -190,17 +197,39 @@ class KerasAdapter(LoopEvents, keras.callbacks.Callback):  # type: ignore[misc]
     def _run_step(self, step: Callable[..., Any], *arguments: Any) -> Any:
         if len(arguments) == 2:  # Only JAX passes its state along.
             return self._jax_step(step, *arguments)
-        result = step(*arguments)
-        if self._unfinished and isinstance(arguments[0], list):
-            self._unfinished = len(arguments[0])
-        self._end_batches()
-        return result
+        (data,) = arguments
+        if not isinstance(data, list):
+            return self._tensorflow_step(step, data)
+        if self._unfinished:
+            self._unfinished = len(data)
+            for batch in () if self.evaluating else data:
+                self.count_work(batch)
+        return self._step_that_may_find_no_data(step, data)
+
+    def _tensorflow_step(self, step: Callable[..., Any], iterator: Any) -> Any:
+        with ExitStack() as undo:
+            if self.times_phases and not self.evaluating and self._training.per_execution == 1:
+                apply_patches(undo, self, iterator, PATCHES["tf.data.Iterator"])
+            return self._step_that_may_find_no_data(step, iterator)
+
+    def _tensorflow_fetch(self, fetch: Callable[[], Any]) -> Any:
+        if not sys.modules["tensorflow"].executing_eagerly():
+            return fetch()  # It becomes part of the step's graph, where it cannot be timed.
+        self.stay_in(phases.DATA)
+        optional = fetch()
+        self.enter(phases.OTHER)
+        if optional.has_value():
+            self.count_work(optional.get_value())
+        return optional
 
     def _jax_step(self, step: Callable[..., Any], state: Any, data: Any) -> Any:
         if self._unfinished and not self.evaluating:
             data = self._marking_the_fetch(data)
+        return self._step_that_may_find_no_data(step, state, data)
+
+    def _step_that_may_find_no_data(self, step: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            result = step(state, data)
+            result = step(*arguments)
         except StopIteration:  # Data of unknown length ends inside a step that has begun.
             self._unfinished = 0
             if not self.evaluating:
@@ -214,6 +243,7 @@ class KerasAdapter(LoopEvents, keras.callbacks.Callback):  # type: ignore[misc]
         for index, batch in enumerate(batches):
             if index == 0:
                 self.enter(phases.OTHER)
+            self.count_work(batch)
             yield batch
 
     def _save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -224,7 +254,7 @@ class KerasAdapter(LoopEvents, keras.callbacks.Callback):  # type: ignore[misc]
         self, show: Callable[..., Any], epoch: int, logs: Any = None
     ) -> None:
         """The console has our own progress lines."""
-        show(epoch, logs and {key: logs[key] for key in logs if key not in _LOGGED})
+        show(epoch, logs and {key: logs[key] for key in logs if key not in _LOGGED + _RATES})
 
 
 class TimeMonitor(BaseMonitor, KerasAdapter):

@@ -14,11 +14,11 @@ class AutomaticTimeMonitor(TimeMonitor):
             trainer.callbacks = others
 
 
-def monitors_to_add() -> list[object]:
+def monitors_to_add(**options: Any) -> list[object]:
     # Lightning gives a factory no arguments. If no Trainer is found, `setup` still sees to it.
     connector = find_call("on_trainer_init").variables.get("self")
     callbacks = getattr(getattr(connector, "trainer", None), "callbacks", [])
-    return [] if _holds_a_monitor(callbacks) else [AutomaticTimeMonitor()]
+    return [] if _holds_a_monitor(callbacks) else [AutomaticTimeMonitor(**options)]
 
 
 def _holds_a_monitor(callbacks: list[object]) -> bool:

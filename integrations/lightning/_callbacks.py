@@ -30,6 +30,7 @@ class LightningAdapter(LoopEvents, LightningCallback):
     _restored: Any = None
     _after_batch = phases.DATA
     _between_passes = OTHER
+    _figures_are_due = False
     _steps_at_start = _updates_at_start = 0
     _loaders: tuple[tuple[int | None, str, str], ...] = ()
     """For each evaluation loader: its last batch's index, its phase, and the phase after it."""
@@ -40,6 +41,7 @@ class LightningAdapter(LoopEvents, LightningCallback):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         self.enter(FORWARD)
+        self.count_work(batch)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         self.enter(BACKWARD)
@@ -147,7 +149,8 @@ class LightningAdapter(LoopEvents, LightningCallback):
         self.end_run()  # The last hook, so that the log ends with a profiler's verdict.
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self.end_run("failed")
+        # Lightning raises this on the ranks that did not get the signal too.
+        self.end_run("interrupted" if type(exception).__name__ == "SIGTERMException" else "failed")
 
     # Not `state_dict`: Lightning would refuse two monitors, and miss this one in a later resume.
 
@@ -170,12 +173,18 @@ class LightningAdapter(LoopEvents, LightningCallback):
             self._replan()
             self.wake_after((self.steps_done() - self._steps_at_start) // 8 + 1)
         if self.is_logging_rank and trainer.loggers and trainer.log_every_n_steps:
-            step, batches_to_go = _plan.logger_step(trainer)
+            self._figures_are_due, batches_to_go = _plan.logging_is_due(trainer)
             self.wake_after(batches_to_go)
-            if step is not None:
-                figures = self.figures()
-                for logger in trainer.loggers:
-                    logger.log_metrics(figures, step=step)
+
+    def _log_with_figures(self, log: Any, /, metrics: Any, *args: Any, **kwargs: Any) -> None:
+        figures = self.figures() if self._figures_are_due else {}
+        self._figures_are_due = False
+        log({**metrics, **figures} if figures else metrics, *args, **kwargs)
+        for name in figures:  # Those who read `trainer.logged_metrics` expect only tensors.
+            log.__self__._logged_metrics.pop(name, None)
+
+    def _log_without_figures(self, log: Any, /, metrics: Any, *args: Any, **kwargs: Any) -> None:
+        log({k: v for k, v in metrics.items() if not k.startswith("stepwatch/")}, *args, **kwargs)
 
     def _begin(self, trainer: Any, stage: str) -> None:
         loop = Loop(
@@ -225,6 +234,11 @@ class LightningAdapter(LoopEvents, LightningCallback):
         else:
             warn_once("this Lightning announces no fetch, so time between batches counts as data")
         patch("loaders")
+        if self.is_logging_rank and trainer.loggers:
+            patch("logs")
+        for logger in trainer.loggers if self.has_sink_for("mlflow") else ():
+            if any(kind.__name__ == "MLFlowLogger" for kind in type(logger).__mro__):
+                apply_patches(undo, self, logger, PATCHES["MLFlowLogger"])
         if trainer.world_size > 1:
             patch("waits")
         for optimizer in trainer.optimizers:

@@ -10,6 +10,9 @@ PATCHES = {
     "checkpoints": [Patch("save_checkpoint", "begin_checkpoint", "end_checkpoint")],
     # A validation starts its loader before its first hook, and a trace leaves that out too.
     "whole validations": [Patch(f"{_LOOP}.val_loop.run", "begin_validation", "end_validation")],
+    # A call of our own would give a CSV file a second row, and W&B a second step.
+    "logs": [Patch("_logger_connector.log_metrics", around="_log_with_figures")],
+    "MLFlowLogger": [Patch("log_metrics", around="_log_without_figures")],
     "loaders": [
         Patch("fit_loop.setup_data", before="_before_train_setup"),
         Patch(f"{_LOOP}.val_loop.setup_data", around="_set_up_validation"),

@@ -82,14 +82,14 @@ def loader_phases(trainer: Any, phase: str, end: str) -> tuple[tuple[int | None,
     return tuple(zip(last_batches, names, [*starts, end], strict=False))
 
 
-def logger_step(trainer: Any) -> tuple[int | None, int]:
-    """At a batch's end: the step to log at if logging is due, and the batches until it may be."""
+def logging_is_due(trainer: Any) -> tuple[bool, int]:
+    """At a batch's end: whether Lightning is about to log, and the batches until it next may."""
     loop, every = trainer.fit_loop.epoch_loop, trainer.log_every_n_steps
     step = loop._batches_that_stepped
     updates_to_go = -(step + 1) % every
     if updates_to_go or loop._should_accumulate():
-        return None, max(updates_to_go, 1)
-    return step, every
+        return False, max(updates_to_go, 1)
+    return True, every
 
 
 def _epoch_limit(trainer: Any) -> int | None:

@@ -1,5 +1,6 @@
 """Turns the Hugging Face Trainer's hooks into LoopEvents, for monitor and profilers."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -35,10 +36,14 @@ class TrainerAdapter(LoopEvents, TrainerCallback):
     @guarded
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         trainer = find_call(_TRAINING_LOOP, package="transformers").variables.get("self")
+        self.end_abandoned_runs()
+        if trainer is not None and trainer is self._trainer:
+            self.end_run("running")  # `auto_find_batch_size` tries again, in the same `train`.
         eval_dataset = getattr(trainer, "eval_dataset", None)
         plan, start = training_plan(args, state, objects.get("train_dataloader"), eval_dataset)
         model = getattr(trainer, "model_wrapped", objects.get("model"))
-        self._begin(args, state, "fit", _TRAINING_LOOP, model)
+        retries = args.auto_find_batch_size and trainer is not None
+        self._begin(args, state, "fit", "train" if retries else _TRAINING_LOOP, model)
         self.begin_training(start)
         self.set_plan(plan)
         self._trainer, self._epoch, self._epoch_step = trainer, start.epoch, start.epoch_step
@@ -99,6 +104,7 @@ class TrainerAdapter(LoopEvents, TrainerCallback):
 
     def _begin(self, args: Any, state: Any, stage: str, function: str, model: Any = None) -> None:
         call = find_call(function)
+        resumed = call.variables.get("resume_from_checkpoint")
         loop = Loop(
             owner=call.variables.get("self", state),
             framework="Hugging Face Trainer",
@@ -114,6 +120,7 @@ class TrainerAdapter(LoopEvents, TrainerCallback):
             device=args.device,
             model=model,
             mark_phases=True,
+            resumed_from=os.fspath(resumed) if isinstance(resumed, str | os.PathLike) else None,
             served_platforms=args.report_to if stage == "fit" else (),
             why_no_traces="torch.profiler cannot see XLA devices" if on_xla else None,
         )
@@ -133,10 +140,14 @@ class TrainerAdapter(LoopEvents, TrainerCallback):
     def _fetch(self, fetch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.stay_in(phases.DATA)
         to_skip, self._to_skip = self._to_skip, 0
-        if not to_skip or not args:
-            return fetch(*args, **kwargs)
-        with open_section(Section(phases.REPLAY, status=partial(_skipped, args[0], to_skip))):
-            return fetch(*args, **kwargs)
+        with ExitStack() as replay:
+            if to_skip and args:
+                status = partial(_skipped, args[0], to_skip)
+                replay.enter_context(open_section(Section(phases.REPLAY, status=status)))
+            fetched = fetch(*args, **kwargs)
+        for batch in fetched[0] if isinstance(fetched, tuple) else ():
+            self.count_work(batch)
+        return fetched
 
     def _begin_evaluation(self) -> None:
         # `evaluate` calls itself for each of several data sets, which together are one validation.

@@ -30,6 +30,8 @@ _Result = TypeVar("_Result")
 
 _PR_GET_CHILD_SUBREAPER = 37
 _IDLE_SECONDS = 1.0
+# A scheduler signals every process of a job, also one whose Python is only just starting.
+_IN_THE_BACKGROUND = 'trap "" HUP TERM USR1 USR2; "$@" &'
 
 
 class Helper:
@@ -59,7 +61,7 @@ class Helper:
             with theirs, suppress(OSError):
                 # The shell ends at once. In a session of its own, the helper hears no Ctrl-C.
                 subprocess.run(
-                    ["/bin/sh", "-c", '"$@" &', "sh", *command],
+                    ["/bin/sh", "-c", _IN_THE_BACKGROUND, "sh", *command],
                     stdout=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
                     cwd="/",

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from ...common.side_process import start_serving
 from ..stalls.sentinel import Sentinel
+from .sigterm_backstop import SigtermBackstop
 
 _Result = TypeVar("_Result")
 _TICK_SECONDS = 0.2
@@ -21,16 +22,18 @@ _TICK_SECONDS = 0.2
 def watch(descriptor: int, pid: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The system then reaps the side processes.
     rank = socket.socket(fileno=descriptor)
-    sentinel = Sentinel(rank.send)
+    sentinel, backstop = Sentinel(rank.send), SigtermBackstop(pid)
     # The side process ends first, since it writes into the folders.
     with ExitStack() as folders, ExitStack() as side, suppress(ConnectionError):
-        while _rank_has_spoken(rank, pid, sentinel):
+        while _rank_has_spoken(rank, pid, sentinel, backstop):
             message, descriptors, _, _ = socket.recv_fds(rank, 1 << 16, 2)
             kind, fields = json.loads(message)
             if kind == "end":
                 break
             if kind == "beat":
                 sentinel.hear(**fields)
+            elif kind == "sigterm":
+                backstop.hear(descriptors, **fields)
             elif kind == "scratch":
                 folders.callback(shutil.rmtree, fields["folder"], ignore_errors=True)
             elif kind == "side":
@@ -46,12 +49,15 @@ def in_folder(scratch: str, function: Callable[..., _Result], *arguments: object
     return function(*arguments)
 
 
-def _rank_has_spoken(rank: socket.socket, pid: int, sentinel: Sentinel) -> bool:
+def _rank_has_spoken(
+    rank: socket.socket, pid: int, sentinel: Sentinel, backstop: SigtermBackstop
+) -> bool:
     """Wait for its next message. False once it is gone."""
     while not select.select([rank], [], [], _TICK_SECONDS)[0]:
         from ...common.processes import state_of  # A short run never pays for this import.
 
         if state_of(pid) == "dead":
             return False
+        backstop.tick()
         sentinel.tick()
     return True

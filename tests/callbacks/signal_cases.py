@@ -1,0 +1,160 @@
+"""Jobs that get a signal at step 30 of 100. Each case runs in a process of its own."""
+
+import asyncio
+import ctypes
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+
+import psutil
+
+from stepwatch.integrations.loop import TimeMonitor, track
+from tests.support.forked import fork_each
+from tests.support.waiting import wait_until
+
+
+def say_the_end(progress):
+    if progress.ended:
+        print("SINK", progress.state, progress.percent, flush=True)
+
+
+def train(at_step_30, should_stop=lambda: False):
+    with track(TimeMonitor(output_dir="run", sinks=[say_the_end]), steps=100) as run:
+        for step in run.train(range(100)):
+            if step == 30:
+                at_step_30()
+                print("after the signal", flush=True)
+            if should_stop():
+                break
+
+
+def terminate():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def without_a_handler():
+    train(terminate)
+
+
+def blocked_in_c():
+    def block():
+        threading.Timer(0.05, terminate).start()
+        mutex = ctypes.create_string_buffer(64)
+        for _ in range(2):  # Like a collective, this wait returns for no signal.
+            ctypes.CDLL(None).pthread_mutex_lock(mutex)
+
+    train(block)
+
+
+def holding_the_gil():
+    def hold():
+        os.system(f"(sleep 0.3; kill {os.getpid()}) &")
+        mutex = ctypes.create_string_buffer(64)
+        for _ in range(2):
+            ctypes.PyDLL(None).pthread_mutex_lock(mutex)
+
+    train(hold)
+
+
+def with_a_handler_that_exits():
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    train(terminate)
+
+
+def with_a_later_handler_that_stops_the_loop():
+    asked = []
+
+    def handle_and_terminate():
+        earlier = signal.signal(signal.SIGTERM, lambda *_: asked.append(True))
+        assert earlier is signal.SIG_DFL
+        terminate()
+
+    train(handle_and_terminate, lambda: asked)
+    assert signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
+
+
+def with_a_handler_that_trains_on():
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    train(terminate)
+
+
+def ignored():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    train(terminate)
+
+
+def with_a_handler_in_c():
+    libc = ctypes.CDLL(None)
+    libc.signal(signal.SIGTERM, libc.getpid)
+    train(terminate)
+    terminate()
+
+
+def with_an_event_loop():
+    loop = asyncio.new_event_loop()
+    loop.add_signal_handler(signal.SIGTERM, loop.stop)
+    train(terminate)
+    loop.run_forever()
+
+
+def ctrl_c():
+    train(lambda: os.kill(os.getpid(), signal.SIGINT) or time.sleep(60))
+
+
+def terminating_its_children():
+    def terminate_children():
+        for _ in range(5):
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+            child.start()
+            child.terminate()
+            child.join()
+            assert child.exitcode == -signal.SIGTERM
+
+    train(terminate_children)
+
+
+def after_the_run():
+    train(lambda: None)
+    assert signal.set_wakeup_fd(-1) == -1
+    terminate()
+
+
+def signalled_as_a_whole_job():
+    def signal_the_helper():
+        mark = f"{os.getpid()}]]"
+        helpers = [
+            each
+            for each in psutil.process_iter(["cmdline"])
+            if "helper_process" in str(each.info["cmdline"])
+            and each.info["cmdline"][-1].endswith(f" {mark}")
+        ]
+        (helper,) = helpers
+        helper.send_signal(signal.SIGUSR1)
+        wait_until(lambda: helper.status() != psutil.STATUS_RUNNING)
+        time.sleep(0.1)
+        assert helper.status() != psutil.STATUS_ZOMBIE
+
+    train(signal_the_helper)
+
+
+if __name__ == "__main__":
+    fork_each(
+        [
+            holding_the_gil,
+            without_a_handler,
+            blocked_in_c,
+            with_a_handler_that_exits,
+            with_a_later_handler_that_stops_the_loop,
+            with_a_handler_that_trains_on,
+            ignored,
+            with_a_handler_in_c,
+            with_an_event_loop,
+            ctrl_c,
+            terminating_its_children,
+            after_the_run,
+            signalled_as_a_whole_job,
+        ]
+    )
