@@ -11,9 +11,11 @@ from itertools import islice
 from typing import TypeVar
 
 from ...common.errors import InputError
+from ...common.grouping import group_by
 from ...common.locations import Location
 from ...formats.analysis import Analysis
 from ...formats.events import EndEvent, Event, FindingEvent, FindingKind, StartEvent
+from ...formats.job import JOB_FILE, Job
 from ...formats.progress import Progress
 from ...formats.run_folder import RunFolder
 from ...formats.stall_report import StallReport
@@ -23,13 +25,15 @@ from .job_health import process_is_alive
 MOST_STALL_REPORTS = 10
 _MOST_DUMPS = 2
 _MOST_DUMP_LINES = 200
-# Other ranks' logs matter for a stall that rank 0 could not record, and that is at their end.
+# Other ranks' logs matter for a stall or a crash that rank 0 could not record, at their end.
 _TAIL_BYTES = 32_768
+_MOST_PARTS = 4
 _HEAD_BYTES = 4_096
 _Event = TypeVar("_Event", bound=Event)
 _Content = TypeVar("_Content")
 _RUN_ID = re.compile(r"\d{8}-\d{6}-\w+")
-_STALL_LINE = re.compile(rb'"kind": ?"(?:stall|culprit|recovered)"')
+_TROUBLE = re.compile(rb'"kind": ?"(?:stall|culprit|recovered|crash)"')
+_LOG = re.compile(r"rank-(\d+)(?:\.(\d+))?\.jsonl")
 
 
 @dataclass
@@ -45,6 +49,7 @@ class RunRecord:
     ranks: list[RankPace] = field(default_factory=list)
     stall_reports: list[StallReport] = field(default_factory=list)  # the newest, oldest first
     stack_dumps: dict[str, list[str]] = field(default_factory=dict)  # of ranks that held the GIL
+    job: Job | None = None  # this attempt and those before it
     analysis: Analysis | None = None
     trace_folders: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what could not be read
@@ -120,7 +125,7 @@ def read_start(folder: RunFolder, run_id: str) -> StartEvent | None:
     name = f"events/{run_id}/rank-0.jsonl"
     try:
         head = folder.fs.cat_file(folder.path(name), start=0, end=_HEAD_BYTES)
-    except (FileNotFoundError, NotADirectoryError):
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
         return None
     events, _ = decode_events(head.split(b"\n"), folder.url(name))
     return next((event for event in events if isinstance(event, StartEvent)), None)
@@ -146,6 +151,9 @@ def read_run(folder: RunFolder, run_id: str | None = None) -> RunRecord:
     for ranks in _copies(record, "ranks.json", partial(read_file, shape=Ranks)):
         if ranks.run_id == run_id:
             record.ranks = ranks.ranks
+    for job in _copies(record, JOB_FILE, partial(read_file, shape=Job)):
+        if job.run_id == run_id and job.attempts:
+            record.job = job
     for analysis in _copies(record, "analysis.json", partial(read_file, shape=Analysis)):
         analysis.windows = [each for each in analysis.windows if each.run_id == run_id]
         if analysis.windows and record.analysis is None:
@@ -153,9 +161,16 @@ def read_run(folder: RunFolder, run_id: str | None = None) -> RunRecord:
     return record
 
 
-def _logs(folder: RunFolder, run_id: str) -> list[str]:
-    names = folder.names(f"events/{run_id}")
-    return [name for name in names if re.fullmatch(r"rank-\d+\.jsonl", name)]
+def read_troubles(folder: RunFolder, run_id: str) -> list[FindingEvent]:
+    """The stalls and crashes at the end of every rank's log, by time."""
+    return sorted(_troubles_in(folder, _logs(folder, run_id)), key=lambda event: event.time)
+
+
+def _logs(folder: RunFolder, run_id: str) -> list[list[str]]:
+    """The parts of each rank's log, lowest rank first. Only a bucket holds more than one part."""
+    found = filter(None, map(_LOG.fullmatch, folder.names(f"events/{run_id}")))
+    parts = sorted((int(log[1]), int(log[2] or 0), f"events/{run_id}/{log[0]}") for log in found)
+    return [[name for *_, name in own] for own in group_by(parts, lambda part: part[0]).values()]
 
 
 def _trained(folder: RunFolder, run_id: str) -> bool:
@@ -189,20 +204,26 @@ def _noting_damage(notes: list[str]) -> Iterator[None]:
 
 def _add_events(record: RunRecord) -> None:
     folder = record.folder
-    logs = sorted(_logs(folder, record.run_id), key=lambda log: (len(log), log))
+    logs = _logs(folder, record.run_id)
     if not logs:
         return
     # Only the lowest rank's log is read whole. Without a shared disk, that need not be rank 0's.
-    first, *others = (f"events/{record.run_id}/{log}" for log in logs)
-    record.events, damaged = decode_events(folder.read_bytes(first).split(b"\n"), folder.url(first))
+    first, whole = logs[0][0], b"\n".join(map(folder.read_bytes, logs[0]))
+    record.events, damaged = decode_events(whole.split(b"\n"), folder.url(first))
     if damaged:
         lines = "a line that was" if damaged == 1 else f"{damaged} lines that were"
         record.notes.append(f"{first}: passed over {lines} cut off or damaged")
-    for name, tail in zip(others, _tails(folder, others), strict=True):
-        if _STALL_LINE.search(tail):
-            about_stalls = list(filter(_STALL_LINE.search, tail.split(b"\n")))
-            record.events += decode_events(about_stalls, folder.url(name))[0]
+    record.events += _troubles_in(folder, logs[1:])
     record.events.sort(key=lambda event: event.time)
+
+
+def _troubles_in(folder: RunFolder, logs: list[list[str]]) -> Iterator[FindingEvent]:
+    names = [name for parts in logs for name in parts[-_MOST_PARTS:]]
+    for name, tail in zip(names, _tails(folder, names), strict=True):
+        if _TROUBLE.search(tail):
+            lines = list(filter(_TROUBLE.search, tail.split(b"\n")))
+            events = decode_events(lines, folder.url(name))[0]
+            yield from (event for event in events if isinstance(event, FindingEvent))
 
 
 def _tails(folder: RunFolder, names: list[str]) -> list[bytes]:

@@ -5,23 +5,27 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
+from typing import cast
 
 from ...common.errors import InputError
+from ...common.polling import comes_true
 from ...formats.events import StartEvent
-from ...formats.progress import Alert, Progress
+from ...formats.progress import Alert, AlertKind, Progress
 from ...formats.run_folder import RunFolder
-from ...formats.stored import RankPace, Ranks, Stamp
+from ...formats.stored import NewerFormatError, RankPace, Ranks, Stamp
 from ..load.job_health import Condition, condition, process_is_alive
 from ..load.run_record import (
     open_folder,
     read_file,
     read_progress,
-    read_run,
     read_start,
+    read_troubles,
     run_folders_in,
 )
 
 _PATIENCE_SECONDS = 5.0
+_WRITING_SECONDS = 1.5
+_WELL = ("running", "stalled", "finished")
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,8 @@ class Follower:
     ) -> None:
         self._folder = _watched_folder(location)
         self._clock = clock
-        self._progress, self._stamp = read_progress(self._folder)
+        comes_true(self._whole_progress, _WRITING_SECONDS)
+        self._progress, self._stamp = self._whole_progress() or read_progress(self._folder)
         self._start = read_start(self._folder, self._stamp.run_id)
         self._began_looking = clock()
         # Until we have seen a heartbeat ourselves, there is only the job's own clock to go by.
@@ -79,14 +84,12 @@ class Follower:
             self._start,
             is_gone,
             self._ranks(stamp),
-            progress.alerts + (self._others_verdict() if found != progress.state else ()),
+            progress.alerts + (() if found in _WELL else self._others_verdict()),
         )
 
     def _read(self) -> None:
-        # A new run moves the file aside for a moment, and a network disk has its hiccups.
-        with suppress(OSError):
-            self._folder.fs.invalidate_cache()
-            progress, stamp = read_progress(self._folder)
+        with suppress(OSError):  # A network disk has its hiccups.
+            progress, stamp = self._whole_progress() or (self._progress, self._stamp)
             if stamp != self._stamp:
                 self._beat, self._verdict_of_others = self._clock(), ()
             if stamp.run_id != self._stamp.run_id:
@@ -94,23 +97,37 @@ class Follower:
             self._progress, self._stamp = progress, stamp
             self._start = self._start or read_start(self._folder, stamp.run_id)
 
+    def _whole_progress(self) -> tuple[Progress, Stamp] | None:
+        """None while it is half written, as it can be on a mounted bucket or in a synced copy."""
+        try:
+            return read_progress(self._folder)
+        except NewerFormatError:
+            raise
+        except InputError:
+            return None
+
     def _ranks(self, stamp: Stamp) -> list[RankPace]:
         with suppress(OSError, InputError):
             if (stored := read_file(self._folder, "ranks.json", Ranks)).run_id == stamp.run_id:
                 return stored.ranks
         progress, host = self._progress, self._start.host if self._start else None
         own = RankPace(rank=0, host=host, phase=progress.phase, train_step=progress.train_step)
-        own.step_seconds = progress.step_seconds
+        own.step_seconds, own.phase_seconds = progress.step_seconds, progress.in_phase_seconds
         return [own]
 
     def _others_verdict(self) -> tuple[Alert, ...]:
-        """With rank 0 silent, only another rank's log can say what happened."""
+        """Of a crash, or with rank 0 silent, only another rank's log may tell."""
         if not self._verdict_of_others:
             with suppress(OSError, InputError):
-                verdicts = read_run(self._folder, self._stamp.run_id).of_kind("culprit")
-                if verdicts and (culprit := verdicts[-1]).time > self._stamp.time:
-                    alert = Alert("culprit", culprit.message, culprit.train_step or 0)
-                    self._verdict_of_others = (alert,)
+                troubles = read_troubles(self._folder, self._stamp.run_id)
+                unheard = [e for e in troubles if e.kind == "culprit" and e.time > self._stamp.time]
+                crashes = [event for event in troubles if event.kind == "crash"]
+                known = {alert.message for alert in self._progress.alerts}
+                self._verdict_of_others = tuple(
+                    Alert(cast(AlertKind, event.kind), event.message, event.train_step or 0)
+                    for event in unheard[-1:] + crashes[:1]
+                    if event.message not in known
+                )
         return self._verdict_of_others
 
 

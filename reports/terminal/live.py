@@ -8,8 +8,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ...common.formatting import duration, printable
+from ...common.formatting import byte_size, duration, printable
 from ...formats.stored import RankPace
+from ...runtime.progress.goodput import job_line
 from ...runtime.progress.text import progress_line
 from ..load.job_health import QUIET_SECONDS, notable_ranks
 from .console import known, plain, shown_of
@@ -18,7 +19,7 @@ from .follower import Sight
 _MOST_ALERTS = 4
 _MOST_RANK_ROWS = 16
 _MOST_RANK_LINES = 8
-_LINES_BESIDE_RANKS = 9
+_LINES_BESIDE_RANKS = 11
 _WORK_BAR = 12
 _COLOURS = {"running": "cyan", "finished": "green", "stalled": "yellow", "silent": "yellow"}
 
@@ -44,6 +45,8 @@ def _screen(sight: Sight, console: Console) -> RenderableType:
         bar = ProgressBar(completed=progress.percent, complete_style=colour, finished_style=colour)
         parts += [bar, Text()]
     parts.append(plain(progress_line(progress)))
+    if progress.goodput:
+        parts.append(plain(job_line(progress.goodput), "dim"))
     alerts = [
         plain(alert.message, "green" if alert.kind == "recovered" else "yellow")
         for alert in sight.alerts[-_MOST_ALERTS:]
@@ -57,7 +60,8 @@ def _screen(sight: Sight, console: Console) -> RenderableType:
 
 def _ranks(sight: Sight, most: int) -> list[RenderableType]:
     table = Table(box=None, pad_edge=False, header_style="dim")
-    for name in ("rank", "host", "phase", "step", "a step", "own work", ""):
+    memory = ["memory"] * any(rank.host_bytes for rank in sight.ranks)
+    for name in ("rank", "host", "phase", "step", "a step", *memory, "own work", ""):
         justify = "left" if name in ("host", "phase", "") else "right"
         table.add_column(name, justify=justify, no_wrap=True, max_width=40)  # type: ignore[arg-type]
     longest = max((rank.own_seconds or 0 for rank in sight.ranks), default=0) or 1
@@ -69,6 +73,7 @@ def _ranks(sight: Sight, most: int) -> list[RenderableType]:
             _rank_phase(rank),
             known(rank.train_step),
             known(rank.step_seconds, duration),
+            *(_memory(rank) for _ in memory),
             known(rank.own_seconds, duration),
         )
         work = "■" * round(_WORK_BAR * (rank.own_seconds or 0) / longest)
@@ -102,7 +107,9 @@ def news(sight: Sight, before: Sight | None) -> Iterator[str]:
         yield from map(_rank_line, notable_ranks(sight.ranks, _MOST_RANK_LINES))
         if len(sight.ranks) > _MOST_RANK_LINES:
             yield f"  and {len(sight.ranks) - _MOST_RANK_LINES:,} more ranks"
-    if changed:
+    if changed and sight.progress.goodput:
+        yield job_line(sight.progress.goodput)
+    if changed or (before and _standstill(sight) > QUIET_SECONDS >= _standstill(before)):
         yield health(sight)
 
 
@@ -112,7 +119,19 @@ def _rank_line(rank: RankPace) -> str:
         parts.append(f"{duration(rank.step_seconds)}/step")
     if rank.own_seconds is not None:
         parts.append(f"own work {duration(rank.own_seconds)}")
+    if rank.host_bytes:
+        parts.append(_memory(rank))
     return f"  rank {rank.rank}{f' on {rank.host}' if rank.host else ''}: {' | '.join(parts)}"
+
+
+def _memory(rank: RankPace) -> str:
+    device = "" if rank.device_bytes is None else f", GPU {byte_size(rank.device_bytes)}"
+    return known(rank.host_bytes, byte_size) + device
+
+
+def _standstill(sight: Sight) -> float:
+    """The time since the last step, or before the first one, since the run began."""
+    return sight.progress.elapsed_seconds if sight.idle_seconds is None else sight.idle_seconds
 
 
 def health(sight: Sight) -> str:
@@ -120,8 +139,9 @@ def health(sight: Sight) -> str:
     quiet = f"no heartbeat for {duration(sight.quiet_seconds)}"
     elapsed = duration(sight.progress.elapsed_seconds)
     process = f"process {sight.start.pid} on {sight.start.host}" if sight.start else "its process"
-    idle = sight.idle_seconds or 0
+    idle, in_phase = _standstill(sight), sight.progress.in_phase_seconds
     waiting = f"; no step for {duration(idle)}, in {sight.progress.phase}"
+    waiting += f" for {duration(in_phase)}" if in_phase >= 1 else ""
     pause = waiting if idle > QUIET_SECONDS or (idle and sight.condition == "stalled") else ""
     return {
         "running": f"RUNNING: the job is alive{pause}",
