@@ -1,5 +1,7 @@
 """Celery: the custom state PROGRESS of the current task, with the Progress as its meta."""
 
+import base64
+import pickle
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,14 +14,14 @@ from ._secret import Secret
 @dataclass(frozen=True)
 class _Task:
     id: str
-    backend_url: Secret | None
-    serializer: str
-    app: Any = field(default=None, repr=False)
+    backend: Secret
+    """The class, the URL and the settings of the task's result backend, pickled."""
+    task: Any = field(default=None, repr=False)
     request: Any = field(default=None, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """An app pickles its settings, passwords included."""
-        return _Task, (self.id, self.backend_url, self.serializer)
+        return _Task, (self.id, self.backend)
 
 
 class CelerySink(ClientSink[_Task]):
@@ -29,27 +31,48 @@ class CelerySink(ClientSink[_Task]):
     _nowhere = "CelerySink is not inside a task that a Celery worker runs"
 
     def _find_target(self) -> _Task | None:
-        from celery import current_task as task
+        from celery import current_task
 
-        if not task or task.request.id is None:
+        if not current_task or current_task.request.id is None:
             return None
-        settings = task.app.conf
-        url = settings.result_backend
-        hidden = Secret.hide(url) if url and isinstance(url, str) else None
-        return _Task(task.request.id, hidden, settings.result_serializer, task.app, task.request)
+        task = current_task._get_current_object()
+        return _Task(task.request.id, _describe(task.backend), task, task.request)
 
     def _send(self, target: _Task, progress: Progress) -> None:
-        from celery import Celery, states
+        from celery import states
 
-        app = self._client or target.app
-        if app is None:  # A spawned rank has none.
-            url, serializer = target.backend_url, target.serializer
-            app = self._client = Celery(backend=url and url.reveal(), set_as_current=False)
-            app.conf.update(result_serializer=serializer, result_accept_content=[serializer])
-        backend = app.backend
-        if target.backend_url is None and backend.as_uri() == "disabled://":
-            raise SinkError("CelerySink needs the app to have a result backend")
+        if self._client is None:  # A spawned rank has no task, and so makes a backend like its own.
+            self._client = target.task.backend if target.task else _rebuild(target.backend)
+        backend = self._client
+        if backend.as_uri() == "disabled://":
+            raise SinkError("CelerySink needs the task or its app to have a result backend")
         # A late update must not replace the task's own result. The rpc backend cannot be asked.
         if backend.persistent and backend.get_state(target.id) in states.READY_STATES:
             return
         backend.store_result(target.id, progress.to_dict(), "PROGRESS", request=target.request)
+
+
+def _describe(backend: Any) -> Secret:
+    from celery.app.defaults import NAMESPACES, flatten
+
+    settings = backend.app.conf
+    # A backend's own options are named after it, such as `redis_backend_use_ssl`.
+    own = ("result_", "accept_content", type(backend).__module__.rpartition(".")[2])
+    changed = {
+        name: settings[name]
+        for name, option in flatten(NAMESPACES)
+        if name.startswith(own) and settings.get(name, option.default) != option.default
+    }
+    changed["result_serializer"] = backend.serializer
+    changed["result_accept_content"] = sorted(backend.accept)
+    described = pickle.dumps((type(backend), backend.url, changed))
+    return Secret.hide(base64.b64encode(described).decode())
+
+
+def _rebuild(described: Secret) -> Any:
+    from celery import Celery
+
+    kind, url, settings = pickle.loads(base64.b64decode(described.reveal()))
+    app = Celery(set_as_current=False)
+    app.conf.update(settings)
+    return kind(app=app, url=url)

@@ -20,6 +20,8 @@ class MLflowSink(ClientSink[_MLflowRun]):
     """Logs to the run `run_id`: by default the active one, or else `$MLFLOW_RUN_ID`."""
 
     min_seconds = 10.0
+    platform = "mlflow"
+    """The framework's own MLflow logger counts other steps, so it is given none of these keys."""
     _module = "mlflow"
     _nowhere = "MLflowSink has no run: pass run_id, or train inside mlflow.start_run()"
 
@@ -49,6 +51,9 @@ class MLflowSink(ClientSink[_MLflowRun]):
             "percent": progress.percent,
             "eta_seconds": progress.eta_seconds,
             "step_seconds": progress.step_seconds,
+            "samples_per_second": progress.samples_per_second,
+            "tokens_per_second": progress.tokens_per_second,
+            "goodput": progress.goodput and progress.goodput.share,
             "stalled": float(progress.state == "stalled"),
             **{f"{name}_seconds": value for name, value in progress.phase_seconds.items()},
         }

@@ -1,5 +1,7 @@
 """Prefect: a progress bar among the artifacts of the current flow or task run."""
 
+import re
+from importlib.metadata import version
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -8,6 +10,8 @@ from ...formats.progress import Progress
 from ...runtime.progress.http_post import TIMEOUT_SECONDS
 from ._client import ClientSink
 from ._secret import Secret
+
+_OLDEST = (3, 1, 11)  # The first whose blocking client can update an artifact.
 
 
 class _PrefectRun(NamedTuple):
@@ -23,6 +27,12 @@ class PrefectSink(ClientSink[_PrefectRun]):
     _module = "prefect"
     _nowhere = "PrefectSink is not inside a Prefect flow or task"
     _artifact_id: UUID | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        if tuple(map(int, re.findall(r"\d+", found := version("prefect"))[:3])) < _OLDEST:
+            needed = ".".join(map(str, _OLDEST))
+            raise ImportError(f"PrefectSink needs prefect {needed} or later, not {found}")
 
     def open(self) -> None:
         super().open()

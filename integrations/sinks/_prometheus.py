@@ -91,7 +91,21 @@ def _gauges(progress: Progress, updated: float) -> Iterator[tuple[str, str, _Sam
         ("last_step_seconds", "Time that the last step took.", progress.last_step_seconds),
         ("last_step_timestamp_seconds", "When the last step ended.", progress.last_step_time),
         ("update_timestamp_seconds", "When the job last reported.", updated),
+        ("samples_per_second", "Samples a second, in the whole job.", progress.samples_per_second),
+        ("tokens_per_second", "Tokens a second, in the whole job.", progress.tokens_per_second),
     ]
+    if job := progress.goodput:
+        plain += [
+            ("goodput_ratio", "Kept work as a share of the job's wall time.", job.share),
+            ("attempts", "Attempts of the job, with this one.", job.attempts),
+            (
+                "suggested_checkpoint_interval_seconds",
+                "The time between checkpoints that would lose least.",
+                job.checkpoint_every_seconds,
+            ),
+        ]
+        parts: _Samples = [({"phase": name}, spent) for name, spent in job.seconds.items()]
+        yield "job_seconds", "The job's wall time over all attempts, by what it went to.", parts
     for name, meaning, value in plain:
         yield name, meaning, [({}, value)]
     phases: _Samples = [({"phase": name}, mean) for name, mean in progress.phase_seconds.items()]

@@ -1,6 +1,5 @@
 """Alerts as JSON, for a chat or paging service."""
 
-import html
 import os
 from collections.abc import Collection
 from typing import get_args
@@ -10,17 +9,19 @@ from ...formats.progress import Alert, AlertKind, Progress
 from ...runtime.progress.http_post import is_web_address, post_json
 from ...runtime.progress.sink_errors import SinkError, call_privately
 from ._secret import Secret, hide_argument
+from ._webhook_bodies import BODIES, service_of
 
 _URL_VARIABLE = "STEPWATCH_WEBHOOK_URL"
 _TOKEN_VARIABLE = "STEPWATCH_WEBHOOK_TOKEN"
-_DEFAULT_KINDS = (*get_args(AlertKind), "failed")
+_DEFAULT_KINDS = (*get_args(AlertKind), "failed", "interrupted")
 _BODY_REFUSED = (400, 413, 422)
 
 
 class WebhookSink:
-    """Posts each alert once, in order. `kinds` may also name the endings, "failed" and "finished".
+    """Posts each alert once, in order. `kinds` may also name the endings, such as "finished".
 
     Without a `url`, it is `$STEPWATCH_WEBHOOK_URL` and the token is `$STEPWATCH_WEBHOOK_TOKEN`.
+    `service` is "slack", "discord", "teams" or "pagerduty". By default the URL tells.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class WebhookSink:
         token: str | None = None,
         ca_file: str | os.PathLike[str] | None = None,
         kinds: str | Collection[str] = _DEFAULT_KINDS,
+        service: str | None = None,
     ) -> None:
         if url is None and not os.environ.get(_URL_VARIABLE):
             raise ValueError(f"WebhookSink needs a url, or ${_URL_VARIABLE}")
@@ -41,6 +43,10 @@ class WebhookSink:
         self._token = hide_argument("token", token)
         if token is None and url is None and os.environ.get(_TOKEN_VARIABLE):
             self._token = Secret(_TOKEN_VARIABLE)
+        service = service_of(self._url.reveal()) if service is None else service
+        self._service = one_of("service", service, BODIES)
+        if self._service == "pagerduty" and self._token is None:
+            raise ValueError("PagerDuty needs the integration's routing key as the token")
         if ca_file is not None and not os.path.isfile(ca_file):
             raise ValueError(f"ca_file must be a file of certificates or None, not {ca_file!r}")
         self._ca_file = None if ca_file is None else os.path.abspath(ca_file)
@@ -75,10 +81,9 @@ class WebhookSink:
         self._handled.add(alert)
 
     def _post(self, progress: Progress, kind: str, text: str, alert: Alert | None = None) -> None:
-        body = {
-            "format": 1,
-            # Chat services show this key, and would read <...> in it as a link or a mention.
-            "text": html.escape(f"stepwatch {progress.run_id}: {text}", quote=False),
+        key = f"{progress.run_id}-{alert.number if alert else kind}"
+        fields = {
+            "id": key,
             "kind": kind,
             "message": text,
             "train_step": (alert or progress).train_step,
@@ -90,4 +95,7 @@ class WebhookSink:
             "eta_seconds": progress.eta_seconds,
         }
         token = self._token.reveal() if self._token else None
-        call_privately("the webhook", post_json, self._url.reveal(), body, token, self._ca_file)
+        body, url = BODIES[self._service](fields), self._url.reveal()
+        if self._service == "pagerduty":
+            body["routing_key"], token = token, None
+        call_privately("the webhook", post_json, url, body, token, self._ca_file, key)

@@ -27,11 +27,18 @@ def is_web_address(url: str, schemes: tuple[str, ...] = ("http", "https")) -> bo
         return False
 
 
-def post_json(url: str, body: dict[str, Any], token: str | None, ca_file: str | None) -> None:
-    """Call it through `call_privately`, since its errors can quote the URL."""
+def post_json(
+    url: str, body: dict[str, Any], token: str | None, ca_file: str | None, key: str | None = None
+) -> None:
+    """Call it through `call_privately`, since its errors can quote the URL.
+
+    `key` is the same each time that one message is sent.
+    """
     parts = urlsplit(url)
     login, _, host = parts.netloc.rpartition("@")
     headers = {"Content-Type": "application/json", "User-Agent": "stepwatch"}
+    if key:
+        headers["Idempotency-Key"] = key
     if token:
         headers["Authorization"] = f"Bearer {token}"
     elif login:

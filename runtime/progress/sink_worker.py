@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 
 from ...common.log import warn
 from ...formats.progress import Progress
+from .sink_errors import SinkError
 
 Sink = Callable[[Progress], object]
 
 FINAL_WAIT_SECONDS = 4.5  # Leaves room within the 5 s that are promised.
 _FINAL_ATTEMPTS = 3
 _FINAL_RETRY_SECONDS = 0.2
+_LONGEST_FINAL_RETRY_SECONDS = 0.5
 _FIRST_RETRY_SECONDS = 1.0
 _LONGEST_RETRY_SECONDS = 15.0
 
@@ -44,6 +46,7 @@ class SinkWorker:
         self._changed = threading.Condition()
         self._deadline: float | None = None
         self._has_warned = False
+        self._retry_at: float | None = None  # After a failure that may pass.
         self._thread: threading.Thread | None = None
         if callable(open_sink := getattr(sink, "open", None)):
             self._attempt(open_sink)
@@ -76,15 +79,28 @@ class SinkWorker:
                     pause = _FIRST_RETRY_SECONDS
                     self._wait_for_news(progress)
                 else:
-                    self._changed.wait_for(lambda: self._deadline is not None, pause)
+                    self._changed.wait_for(lambda: self._deadline is not None, self._wait(pause))
                     pause = min(pause * 2, _LONGEST_RETRY_SECONDS)
                 progress = self._newest
-        for attempts_left in reversed(range(_FINAL_ATTEMPTS)):
-            if self._attempt(self._sink, progress) or not attempts_left:
+        self._deliver_the_last(progress, self._deadline)
+
+    def _deliver_the_last(self, progress: Progress, deadline: float) -> None:
+        """A failure that may pass is retried until the deadline, and any other a few times."""
+        attempts, wait = 0, self._wait(0.0)
+        while attempts < _FINAL_ATTEMPTS or self._retry_at is not None:
+            if wait and time.monotonic() + wait > deadline:
+                break
+            time.sleep(wait)
+            if self._attempt(self._sink, progress):
                 return
-            if time.monotonic() + _FINAL_RETRY_SECONDS > self._deadline:
-                return
-            time.sleep(_FINAL_RETRY_SECONDS)
+            attempts += 1
+            wait = self._wait(min(_FINAL_RETRY_SECONDS * attempts, _LONGEST_FINAL_RETRY_SECONDS))
+        if self._retry_at is not None:
+            warn(f"{self._name} did not take the run's final update in time")
+
+    def _wait(self, least: float) -> float:
+        """No call comes sooner than the target has asked for."""
+        return max(least, (self._retry_at or 0.0) - time.monotonic())
 
     def _wait_for_news(self, sent: Progress) -> None:
         def is_urgent() -> bool:
@@ -96,9 +112,12 @@ class SinkWorker:
         self._changed.wait_for(lambda: self._newest is not sent or self._deadline is not None)
 
     def _attempt(self, call: Callable[..., object], *arguments: Progress) -> bool:
+        self._retry_at = None
         try:
             call(*arguments)
         except (Exception, SystemExit) as error:  # noqa: BLE001
+            if isinstance(error, SinkError) and error.retry_after is not None:
+                self._retry_at = time.monotonic() + error.retry_after
             self._warn(f"failed ({type(error).__name__}: {error}); it will be tried again")
             return False
         return True
