@@ -4,10 +4,12 @@ from typing import Literal
 
 import msgspec
 
+from .events import FindingEvent
 from .progress import Goodput
 from .version import FORMAT
 
 JOB_FILE = "job.json"
+LONGEST_CAUSE = 400
 
 # Where a job's wall time goes. An attempt has all but the last two, which lie between attempts.
 WORK = "work"
@@ -49,8 +51,14 @@ class Attempt(msgspec.Struct, kw_only=True):
     command: str = ""  # a hash of the command line, which itself may hold secrets
     scheduler_id: str | None = None
 
-    def found_dead(self) -> "Attempt":
-        """The record of an attempt that is known to be over, whether or not it has said so."""
+    def found_dead(self, crash: FindingEvent | None) -> "Attempt":
+        """The record of an attempt that is known to be over, whether or not it has said so.
+
+        A launcher ends rank 0 with SIGTERM once another rank has crashed.
+        """
+        if crash and self.ending in ("running", "failed", "interrupted"):
+            cause = crash.message[:LONGEST_CAUSE]
+            return msgspec.structs.replace(self, ending="crashed", cause=cause, signal=None)
         if self.ending != "running":
             return self
         return msgspec.structs.replace(self, ending="interrupted" if self.signal else "killed")

@@ -86,12 +86,11 @@ class RunFolder:
 
     def names(self, folder: str = "") -> list[str]:
         """What a subfolder holds, sorted, without unfinished files. A missing one holds nothing."""
-        try:
-            paths = self._bounded(lambda: self._fresh().ls(self.path(folder), detail=False))
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        found = (posixpath.basename(path.rstrip("/")) for path in paths)
+        found = (posixpath.basename(path.rstrip("/")) for path in self._list(folder, False))
         return sorted(name for name in found if not name.endswith(".partial"))
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        return {posixpath.basename(each["name"]): each["size"] for each in self._list(folder, True)}
 
     def read_bytes(self, name: str) -> bytes:
         try:
@@ -149,6 +148,12 @@ class RunFolder:
         if self.writer.is_stuck and not self.writer.is_this_thread:
             raise TimeoutError(f"no answer within {ANSWER_SECONDS:.0f} s")
         return (worker or self.writer).call(call, ANSWER_SECONDS + size / _SLOWEST_BYTES_A_SECOND)
+
+    def _list(self, folder: str, detail: bool) -> Any:
+        try:
+            return self._bounded(lambda: self._fresh().ls(self.path(folder), detail=detail))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
 
     def _fresh(self) -> Any:
         self.fs.invalidate_cache()

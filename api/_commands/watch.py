@@ -44,6 +44,6 @@ def _sights(follower: Follower, interval: float, once: bool) -> Iterator[Sight]:
     while True:
         sight = follower.look(is_final=once)
         yield sight
-        if once or sight.condition in ("finished", "failed", "interrupted", "dead"):
+        if sight.is_last:
             return
         time.sleep(interval)

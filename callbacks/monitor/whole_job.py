@@ -110,7 +110,9 @@ class WholeJob:
 
     def _after_a_signal(self, state: State) -> State:
         # torchrun ends the other ranks of one that has crashed with SIGTERM too.
-        if self._has_crashed or not (self._signals and self._signals.signal):
+        if self._has_crashed:
+            return state if state == "finished" else "failed"
+        if not (self._signals and self._signals.signal):
             return state
         return state if state == "finished" and self._tracker.is_complete() else "interrupted"
 

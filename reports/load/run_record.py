@@ -11,29 +11,24 @@ from itertools import islice
 from typing import TypeVar
 
 from ...common.errors import InputError
-from ...common.grouping import group_by
 from ...common.locations import Location
 from ...formats.analysis import Analysis
+from ...formats.event_logs import first_crash, logs_of, read_troubles
 from ...formats.events import EndEvent, Event, FindingEvent, FindingKind, StartEvent
-from ...formats.job import JOB_FILE, Job
+from ...formats.job import JOB_FILE, Attempt, Job
 from ...formats.progress import Progress
 from ...formats.run_folder import RunFolder
 from ...formats.stall_report import StallReport
 from ...formats.stored import NewerFormatError, RankPace, Ranks, Stamp, decode, decode_events
-from .job_health import process_is_alive
+from .job_health import Condition, condition, process_is_alive
 
 MOST_STALL_REPORTS = 10
 _MOST_DUMPS = 2
 _MOST_DUMP_LINES = 200
-# Other ranks' logs matter for a stall or a crash that rank 0 could not record, at their end.
-_TAIL_BYTES = 32_768
-_MOST_PARTS = 4
 _HEAD_BYTES = 4_096
 _Event = TypeVar("_Event", bound=Event)
 _Content = TypeVar("_Content")
 _RUN_ID = re.compile(r"\d{8}-\d{6}-\w+")
-_TROUBLE = re.compile(rb'"kind": ?"(?:stall|culprit|recovered|crash)"')
-_LOG = re.compile(r"rank-(\d+)(?:\.(\d+))?\.jsonl")
 
 
 @dataclass
@@ -61,6 +56,36 @@ class RunRecord:
     @cached_property
     def end(self) -> EndEvent | None:
         return next(reversed(self.of_type(EndEvent)), None)
+
+    @cached_property
+    def crash(self) -> FindingEvent | None:
+        """The first that any rank, or its helper process, has recorded."""
+        return first_crash(self.of_type(FindingEvent))
+
+    @cached_property
+    def condition(self) -> Condition | None:
+        """None where no monitor watched the run."""
+        if self.end and self.end.state == "finished":
+            return "finished"
+        if self.crash:
+            return "failed"
+        if self.end:
+            return "interrupted" if self.end.state in ("interrupted", "retried") else "failed"
+        if self.progress and self.stamp:
+            quiet = self.read_at - self.stamp.time
+            return condition(self.progress, self.stamp, self.was_alive, quiet)
+        if self.start:
+            return "running" if self.was_alive else "dead"
+        return None
+
+    @cached_property
+    def attempts(self) -> list[Attempt]:
+        """The job's attempts up to this run, which may have ended without saying how."""
+        if self.job is None:
+            return []
+        *earlier, own = self.job.attempts
+        is_over = self.crash or self.condition == "dead"
+        return [*earlier, own.found_dead(self.crash) if is_over else own]
 
     def of_type(self, shape: type[_Event]) -> list[_Event]:
         return [event for event in self.events if isinstance(event, shape)]
@@ -97,7 +122,7 @@ def run_folders_in(parent: RunFolder) -> Iterator[RunFolder]:
 
 def run_ids(folder: RunFolder) -> list[str]:
     """Oldest first: ids begin with the time of their start."""
-    ids = {name for name in folder.names("events") if _logs(folder, name)}
+    ids = {name for name in folder.names("events") if logs_of(folder, name)}
     if not ids and folder.exists("progress.json"):  # A run's log can appear after this file.
         with _noting_damage([]):
             ids.add(read_progress(folder)[1].run_id)
@@ -161,18 +186,6 @@ def read_run(folder: RunFolder, run_id: str | None = None) -> RunRecord:
     return record
 
 
-def read_troubles(folder: RunFolder, run_id: str) -> list[FindingEvent]:
-    """The stalls and crashes at the end of every rank's log, by time."""
-    return sorted(_troubles_in(folder, _logs(folder, run_id)), key=lambda event: event.time)
-
-
-def _logs(folder: RunFolder, run_id: str) -> list[list[str]]:
-    """The parts of each rank's log, lowest rank first. Only a bucket holds more than one part."""
-    found = filter(None, map(_LOG.fullmatch, folder.names(f"events/{run_id}")))
-    parts = sorted((int(log[1]), int(log[2] or 0), f"events/{run_id}/{log[0]}") for log in found)
-    return [[name for *_, name in own] for own in group_by(parts, lambda part: part[0]).values()]
-
-
 def _trained(folder: RunFolder, run_id: str) -> bool:
     start = read_start(folder, run_id)
     # Only a monitor writes `start`. A profiler alone writes a log only if the run trains.
@@ -204,7 +217,7 @@ def _noting_damage(notes: list[str]) -> Iterator[None]:
 
 def _add_events(record: RunRecord) -> None:
     folder = record.folder
-    logs = _logs(folder, record.run_id)
+    logs = logs_of(folder, record.run_id)
     if not logs:
         return
     # Only the lowest rank's log is read whole. Without a shared disk, that need not be rank 0's.
@@ -213,29 +226,9 @@ def _add_events(record: RunRecord) -> None:
     if damaged:
         lines = "a line that was" if damaged == 1 else f"{damaged} lines that were"
         record.notes.append(f"{first}: passed over {lines} cut off or damaged")
-    record.events += _troubles_in(folder, logs[1:])
+    # Other ranks' logs matter for a stall or a crash that rank 0 could not record.
+    record.events += read_troubles(folder, logs[1:])
     record.events.sort(key=lambda event: event.time)
-
-
-def _troubles_in(folder: RunFolder, logs: list[list[str]]) -> Iterator[FindingEvent]:
-    names = [name for parts in logs for name in parts[-_MOST_PARTS:]]
-    for name, tail in zip(names, _tails(folder, names), strict=True):
-        if _TROUBLE.search(tail):
-            lines = list(filter(_TROUBLE.search, tail.split(b"\n")))
-            events = decode_events(lines, folder.url(name))[0]
-            yield from (event for event in events if isinstance(event, FindingEvent))
-
-
-def _tails(folder: RunFolder, names: list[str]) -> list[bytes]:
-    """The end of each file, in one call, which an object store serves in parallel."""
-    if not names:
-        return []
-    paths = [folder.path(name) for name in names]
-    listed = folder.fs.ls(paths[0].rpartition("/")[0], detail=True)
-    sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in listed}
-    ends = [sizes.get(name.rpartition("/")[2], 0) for name in names]
-    tails = folder.fs.cat_ranges(paths, [max(end - _TAIL_BYTES, 0) for end in ends], ends)
-    return [tail if isinstance(tail, bytes) else b"" for tail in tails]
 
 
 def _add_stall_reports(record: RunRecord) -> None:

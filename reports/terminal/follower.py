@@ -1,15 +1,17 @@
 """Looks at a run folder again and again, and judges from its heartbeat whether the job lives."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import cast
 
 from ...common.errors import InputError
 from ...common.polling import comes_true
-from ...formats.events import StartEvent
+from ...formats.event_logs import first_crash, logs_of, read_troubles
+from ...formats.events import FindingEvent, StartEvent
 from ...formats.progress import Alert, AlertKind, Progress
 from ...formats.run_folder import RunFolder
 from ...formats.stored import NewerFormatError, RankPace, Ranks, Stamp
@@ -19,13 +21,14 @@ from ..load.run_record import (
     read_file,
     read_progress,
     read_start,
-    read_troubles,
     run_folders_in,
 )
 
 _PATIENCE_SECONDS = 5.0
 _WRITING_SECONDS = 1.5
-_WELL = ("running", "stalled", "finished")
+_LAST_WORDS_SECONDS = 4.0  # A helper process needs a moment to tell why its rank has died.
+_PAUSE_PER_SECOND_OF_READING = 10
+_OVER = ("finished", "failed", "interrupted", "dead")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Sight:
     is_gone: bool  # its process is known to have ended
     ranks: list[RankPace]
     alerts: tuple[Alert, ...]
+    is_last: bool  # no later look can tell more
 
 
 class Follower:
@@ -50,7 +54,7 @@ class Follower:
         clock: Callable[[], float] = time.monotonic,
         wall_clock: Callable[[], float] = time.time,
     ) -> None:
-        self._folder = _watched_folder(location)
+        self._location, self._folder = location, _watched_folder(location)
         self._clock = clock
         comes_true(self._whole_progress, _WRITING_SECONDS)
         self._progress, self._stamp = self._whole_progress() or read_progress(self._folder)
@@ -58,7 +62,9 @@ class Follower:
         self._began_looking = clock()
         # Until we have seen a heartbeat ourselves, there is only the job's own clock to go by.
         self._beat = clock() - max(wall_clock() - self._stamp.time, 0)
-        self._verdict_of_others: tuple[Alert, ...] = ()
+        self._troubles: list[FindingEvent] = []
+        self._next_search = -math.inf
+        self._step_before: int | None = None
 
     def look(self, is_final: bool = False) -> Sight:
         """`is_final`: there will be no other look, so go by what can be known now."""
@@ -74,26 +80,36 @@ class Follower:
         patience = max(_PATIENCE_SECONDS, 2 * stamp.interval_seconds)
         if found == "dead" and not (is_gone or is_final or now - self._began_looking >= patience):
             found = "silent"  # The clock of the job's host may just be behind this one's.
+        is_moving, self._step_before = self._step_before not in (None, progress.step), progress.step
+        if found in _OVER or (now >= self._next_search and not is_moving):
+            self._search_the_logs()
+        crash = None if found == "finished" else first_crash(self._troubles)
+        found = "failed" if crash else found
+        is_explained = found == "finished" or crash is not None or quiet > _LAST_WORDS_SECONDS
         stepped = progress.last_step_time
         return Sight(
             self._folder.location,
-            progress,
+            replace(progress, state="failed", eta_seconds=None) if crash else progress,
             found,
             quiet,
             None if stepped is None else max(stamp.time - stepped, 0),
             self._start,
             is_gone,
             self._ranks(stamp),
-            progress.alerts + (() if found in _WELL else self._others_verdict()),
+            progress.alerts + self._unheard_by_rank_0(),
+            is_final or (found in _OVER and is_explained),
         )
 
     def _read(self) -> None:
+        with suppress(OSError, InputError):
+            if self._clock() - self._beat > _PATIENCE_SECONDS + self._stamp.interval_seconds:
+                self._folder = _watched_folder(self._location)  # A retry has its own folder.
         with suppress(OSError):  # A network disk has its hiccups.
             progress, stamp = self._whole_progress() or (self._progress, self._stamp)
             if stamp != self._stamp:
-                self._beat, self._verdict_of_others = self._clock(), ()
+                self._beat = self._clock()
             if stamp.run_id != self._stamp.run_id:
-                self._start = None
+                self._start, self._troubles = None, []
             self._progress, self._stamp = progress, stamp
             self._start = self._start or read_start(self._folder, stamp.run_id)
 
@@ -115,20 +131,21 @@ class Follower:
         own.step_seconds, own.phase_seconds = progress.step_seconds, progress.in_phase_seconds
         return [own]
 
-    def _others_verdict(self) -> tuple[Alert, ...]:
-        """Of a crash, or with rank 0 silent, only another rank's log may tell."""
-        if not self._verdict_of_others:
-            with suppress(OSError, InputError):
-                troubles = read_troubles(self._folder, self._stamp.run_id)
-                unheard = [e for e in troubles if e.kind == "culprit" and e.time > self._stamp.time]
-                crashes = [event for event in troubles if event.kind == "crash"]
-                known = {alert.message for alert in self._progress.alerts}
-                self._verdict_of_others = tuple(
-                    Alert(cast(AlertKind, event.kind), event.message, event.train_step or 0)
-                    for event in unheard[-1:] + crashes[:1]
-                    if event.message not in known
-                )
-        return self._verdict_of_others
+    def _search_the_logs(self) -> None:
+        began = self._clock()
+        with suppress(OSError, InputError):
+            self._troubles = read_troubles(self._folder, logs_of(self._folder, self._stamp.run_id))
+        pause = _PAUSE_PER_SECOND_OF_READING * (self._clock() - began)
+        self._next_search = began + max(pause, self._stamp.interval_seconds)
+
+    def _unheard_by_rank_0(self) -> tuple[Alert, ...]:
+        troubles, known = self._troubles, {alert.message for alert in self._progress.alerts}
+        verdicts = [e for e in troubles if e.kind == "culprit" and e.time > self._stamp.time]
+        return tuple(
+            Alert(cast(AlertKind, event.kind), event.message, event.train_step or 0, event.ranks)
+            for event in (*verdicts[-1:], first_crash(troubles))
+            if event and event.message not in known
+        )
 
 
 def _watched_folder(location: str) -> RunFolder:

@@ -16,11 +16,15 @@ import psutil
 from ...common.errors import InputError
 from ...common.processes import is_alive
 from ...formats import job
+from ...formats.event_logs import first_crash, logs_of, read_troubles
+from ...formats.events import FindingEvent
 from ...formats.job import JOB_FILE, Attempt, Job
 from ...formats.run_folder import RunFolder
 from ...formats.stored import decode
 
+_Found = tuple[Job, RunFolder]
 _MOST_NEIGHBOURS = 30
+_MOST_LOGS = 256
 _CLOCKS_DIFFER_SECONDS = 2.0
 _UNRECORDED_SECONDS = 60.0  # A killed attempt may have saved steps that no heartbeat told of.
 # Each of these stays the same when its scheduler starts the job again.
@@ -76,11 +80,12 @@ def scheduler_id() -> str | None:
 
 def find_earlier_attempts(new: Attempt, folder: RunFolder, resumed: Resumed) -> list[Attempt]:
     """It reads files, so call it on the folder's thread, before this attempt writes its own."""
-    found = {each.run_id: each.attempts for each in _jobs_nearby(new, folder, resumed)}
-    continued = {attempt.run_id for attempts in found.values() for attempt in attempts[:-1]}
+    found = {each.run_id: (each.attempts, at) for each, at in _jobs_nearby(new, folder, resumed)}
+    continued = {attempt.run_id for attempts, _ in found.values() for attempt in attempts[:-1]}
     for run_id in sorted(found.keys() - continued - {new.run_id}, reverse=True):
-        if (attempts := found[run_id]) and continues(new, attempts, resumed):
-            return [*attempts[:-1], attempts[-1].found_dead()]
+        attempts, place = found[run_id]
+        if attempts and continues(new, attempts, resumed):
+            return [*attempts[:-1], attempts[-1].found_dead(_crash_of(place, run_id))]
     return []
 
 
@@ -122,10 +127,16 @@ def _reach(attempt: Attempt) -> float:
     return attempt.last_step + 1 + _UNRECORDED_SECONDS * steps / stepping
 
 
-def _jobs_nearby(new: Attempt, folder: RunFolder, resumed: Resumed) -> Iterator[Job]:
+def _crash_of(folder: RunFolder, run_id: str) -> FindingEvent | None:
+    with suppress(OSError, InputError):
+        return first_crash(read_troubles(folder, logs_of(folder, run_id), _MOST_LOGS))
+    return None
+
+
+def _jobs_nearby(new: Attempt, folder: RunFolder, resumed: Resumed) -> Iterator[_Found]:
     # An error here is not passed over: the next heartbeat tries again, and no history is lost.
     with suppress(FileNotFoundError, InputError):
-        yield decode(folder.read_bytes(JOB_FILE), Job, JOB_FILE)
+        yield decode(folder.read_bytes(JOB_FILE), Job, JOB_FILE), folder
     is_default = posixpath.basename(folder.location) == new.run_id
     was_retried = resumed.run_folder is not None
     if not (new.first_step or new.scheduler_id or was_retried):
@@ -141,12 +152,14 @@ def _jobs_nearby(new: Attempt, folder: RunFolder, resumed: Resumed) -> Iterator[
         yield from _jobs_in(RunFolder(resumed.folder_of_runs), "")
 
 
-def _jobs_in(parent: RunFolder, subfolder: str, *names: str) -> Iterator[Job]:
+def _jobs_in(parent: RunFolder, subfolder: str, *names: str) -> Iterator[_Found]:
+    """Those in a `subfolder` are of the parent's own earlier runs."""
     with suppress(OSError, ValueError):
         for name in names or parent.names(subfolder)[-_MOST_NEIGHBOURS:]:
             with suppress(OSError, InputError):
                 path = posixpath.join(subfolder, name, JOB_FILE)
-                yield decode(parent.read_bytes(path), Job, path)
+                found = decode(parent.read_bytes(path), Job, path)
+                yield found, parent if subfolder else RunFolder(parent.address(name))
 
 
 def _hashed(*values: object) -> str:

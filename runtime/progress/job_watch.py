@@ -12,7 +12,7 @@ import msgspec
 
 from ...common.log import info
 from ...common.processes import pid_namespace
-from ...formats.job import JOB_FILE, Attempt, Ending, Job
+from ...formats.job import JOB_FILE, LONGEST_CAUSE, Attempt, Ending, Job
 from ...formats.progress import State
 from ..run.finding import Finding
 from ..run.output import Output
@@ -23,7 +23,6 @@ from .tracker import Tracker
 
 _ATTEMPTS_FILED_A_SECOND = 20
 _SEARCH_SECONDS_AT_THE_END = 1.0
-_LONGEST_CAUSE = 400
 _ENDINGS: dict[State, Ending] = {
     "finished": "finished",
     "failed": "failed",
@@ -72,7 +71,7 @@ class JobWatch:
     def on_finding(self, finding: Finding) -> None:
         self._tracker.note_finding(finding)
         if self._fatal is None and finding.kind in ("stall", "culprit", "recovered", "crash"):
-            self._own.cause = finding.message[:_LONGEST_CAUSE] * (finding.kind != "recovered")
+            self._own.cause = finding.message[:LONGEST_CAUSE] * (finding.kind != "recovered")
         if self._fatal is None and finding.kind in ("crash", "abort"):
             self._fatal = "crashed" if finding.kind == "crash" else "aborted"
         self._filed_at = -math.inf

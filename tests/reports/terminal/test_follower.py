@@ -104,3 +104,51 @@ def test_it_outlasts_a_missing_file_and_follows_the_folders_next_run(tmp_path, c
     second = follower.look()
     assert [rank.host for rank in second.ranks] == ["other"]
     assert next(news(second, first)).startswith(f"run {LATER_RUN}")
+
+
+@pytest.mark.parametrize("state", ["running", "stalled", "interrupted", "failed"])
+def test_a_crash_in_any_ranks_log_makes_the_run_a_failure(tmp_path, clock, state):
+    run = MadeUpRun(tmp_path)
+    follower = follow(run, clock)
+    run.beat(state)
+    first = follower.look()
+    assert not first.is_last  # The dead rank's helper may yet say why.
+    run.event("crash", 1, ranks=[1], message="CRASH: rank 1, killed by SIGKILL")
+    clock.advance(2)
+    second = follower.look()
+    assert (second.condition, second.is_last) == ("failed", True)
+    assert "CRASH: rank 1, killed by SIGKILL" in news(second, first)
+
+
+def test_an_interrupted_run_is_over_once_no_crash_has_been_told(tmp_path, clock):
+    run = MadeUpRun(tmp_path)
+    follower = follow(run, clock)
+    run.beat("interrupted")
+    assert [clock.advance(pause) or follower.look().is_last for pause in (0, 5)] == [False, True]
+
+
+def test_the_very_first_fetch_shows_how_long_it_has_lasted(tmp_path, clock):
+    run = MadeUpRun(tmp_path, ranks=1)
+    follower = follow(run, clock)
+    run.now += 70
+    run.beat(phase="data", in_phase_seconds=65, step_seconds=None)
+    assert list(news(follower.look(), None))[-2:] == [
+        "  rank 0 on elsewhere: data for 1m05s | step 0",
+        "RUNNING: the job is alive; no step for 1m10s, in data for 1m05s",
+    ]
+
+
+def test_it_outlasts_a_half_written_file(tmp_path, clock):
+    follower = follow(MadeUpRun(tmp_path), clock)
+    file = tmp_path / "progress.json"
+    file.write_bytes(file.read_bytes()[:40])
+    assert follower.look().condition == "running"
+
+
+def test_in_a_folder_of_runs_it_goes_on_to_the_retry(tmp_path, clock):
+    MadeUpRun(tmp_path / RUN).beat()
+    follower = Follower(str(tmp_path), clock, lambda: BEGAN)
+    MadeUpRun(tmp_path / LATER_RUN, LATER_RUN).beat()
+    assert follower.look().progress.run_id == RUN
+    clock.advance(10)
+    assert follower.look().progress.run_id == LATER_RUN

@@ -52,7 +52,8 @@ def test_piped_it_prints_plain_lines_with_the_telling_ranks_first(stalled, capsy
     assert (
         lines[4] == f"  rank 700 on {odd}: data for 45 s | step 42 | 100 ms/step | own work 60 ms"
     )
-    assert lines[-2:] == ["  and 1,016 more ranks", "STALLED: the job is alive, and stuck"]
+    assert lines[-2] == "  and 1,016 more ranks"
+    assert lines[-1] == "STALLED: the job is alive, and stuck; no step for 4.2 s, in backward"
 
 
 def test_the_screen_fits_a_small_terminal_and_obeys_no_name(stalled):
