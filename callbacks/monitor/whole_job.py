@@ -76,7 +76,7 @@ class WholeJob:
     @guarded
     def tick(self, now: float) -> None:
         if self._job:
-            self._job.tick(now, self._signals and self._signals.signal)
+            self._job.tick(now, self._signal)
         if self._usage:
             self._usage.tick(now, self._run.is_profiling)
 
@@ -97,7 +97,7 @@ class WholeJob:
     @guarded
     def conclude(self, state: State) -> None:
         if self._job:
-            self._job.conclude(state, self._signals and self._signals.signal)
+            self._job.conclude(state, self._signal)
 
     def log_summary(self) -> None:
         if (goodput := self._tracker.goodput) and goodput.attempts > 1:
@@ -108,11 +108,15 @@ class WholeJob:
         if self._signals:
             self._signals.close()
 
+    @property
+    def _signal(self) -> str | None:
+        return self._signals.signal if self._signals else None
+
     def _after_a_signal(self, state: State) -> State:
         # torchrun ends the other ranks of one that has crashed with SIGTERM too.
         if self._has_crashed:
             return state if state == "finished" else "failed"
-        if not (self._signals and self._signals.signal):
+        if self._signal is None:
             return state
         return state if state == "finished" and self._tracker.is_complete() else "interrupted"
 

@@ -186,6 +186,8 @@ class TrackedRun:
             for each in self._callbacks:
                 each.enter(phases.OTHER)
         self._fetched += is_batch
+        for each in self._callbacks if is_batch else ():
+            each.count_work(batch)
         return batch
 
     def _train(self, loader: Iterable[_Batch]) -> Iterator[_Batch]:
@@ -200,6 +202,8 @@ class TrackedRun:
                 self._in_batch = True
                 for each in self._callbacks:
                     each.enter(phases.OTHER)  # Until the model's hooks know better.
+                    if not isinstance(batch, int):  # That is a step's number.
+                        each.count_work(batch)
                 yield batch
                 self._end_turn(length)
         except GeneratorExit:

@@ -53,7 +53,7 @@ class MLflowSink(ClientSink[_MLflowRun]):
             "step_seconds": progress.step_seconds,
             "samples_per_second": progress.samples_per_second,
             "tokens_per_second": progress.tokens_per_second,
-            "goodput": progress.goodput and progress.goodput.share,
+            "goodput": progress.goodput.share if progress.goodput else None,
             "stalled": float(progress.state == "stalled"),
             **{f"{name}_seconds": value for name, value in progress.phase_seconds.items()},
         }

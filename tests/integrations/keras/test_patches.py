@@ -11,4 +11,11 @@ def test_every_row_exists():
     model.make_test_function()
     model.make_predict_function()
     others = {name: getattr(keras.callbacks, name)() for name in ("CallbackList", "ProgbarLogger")}
-    assert missing_rows(PATCHES, TimeMonitor(), model, **others) == []
+    patches = dict(PATCHES)
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow
+
+        others["tf.data.Iterator"] = iter(tensorflow.data.Dataset.range(1))
+    else:
+        del patches["tf.data.Iterator"]
+    assert missing_rows(patches, TimeMonitor(), model, **others) == []

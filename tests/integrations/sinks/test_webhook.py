@@ -40,6 +40,7 @@ def test_posts_each_alert_once_and_no_mere_progress(https, sink):
         {
             "format": 1,
             "text": "stepwatch run-1: STRAGGLER: rank 3, backward",
+            "id": "run-1-2",
             "kind": "straggler",
             "message": "STRAGGLER: rank 3, backward",
             "train_step": 90,
