@@ -1,15 +1,16 @@
-"""The same steps as the host saw, timed again by a device that runs behind the host."""
+"""The same steps and spans as the host saw, timed again by a device that runs behind the host."""
 
 import math
 from collections import deque
 from collections.abc import Callable
 from operator import mul
+from threading import get_ident
 from typing import Any, NamedTuple
 
 from ...common.guard import report_fault
 from ..pytorch.cuda_timer import CudaTimer
 from .phases import DATA, STEP_PHASES
-from .timeline import WAIT_BEGINS, Label, Mark, Step, Timeline
+from .timeline import WAIT_BEGINS, WAIT_ENDS, Label, Mark, Span, Step, Timeline
 
 _MOST_UNREAD = 20_000
 _SECONDS_TO_TIME_A_WAIT = 15e-6  # The host's time for recording and reading two events.
@@ -28,38 +29,37 @@ class _StepNotes(NamedTuple):
 class DeviceTimeline:
     """The `stamp` methods run on the training thread, `retime` on another.
 
-    `untimed_steps` have ended, or begun, before the device was known.
+    It goes on from where the host's timeline stands, and gets the same marks. So each step and
+    span of the host's has its twin here, in the same order.
     """
 
-    def __init__(
-        self, timer: CudaTimer, clock: Callable[[], float], untimed_steps: int, in_a_step: bool
-    ) -> None:
+    def __init__(self, timer: CudaTimer, clock: Callable[[], float], host: Timeline) -> None:
         self.working, self.has_failed = True, False
-        self.timeline = Timeline(0.0)
-        self._timer, self._clock = timer, clock
+        self.timeline = host.twin()
+        self._timer, self._clock, self._thread = timer, clock, get_ident()
+        self._origin = clock()
         self._budget = _WaitBudget(clock)
         self._unread: deque[tuple[Label, Any, float]] = deque()
         self._marks: deque[Mark] = deque()
-        self._notes: deque[_StepNotes] = deque()
-        self._phase: str | None = None  # None outside a step.
+        self._notes = deque(_StepNotes(False, set()) for _ in host.steps)
+        self._phase = host.phase if host.phase in STEP_PHASES else None  # None outside a step.
         self._busy: set[str] = set()
         self._has_read_in_step = False
-        self._awaits_whole_step, self._untimed_steps = in_a_step, untimed_steps + in_a_step
         self._host_steps: deque[Step] = deque()
+        self._host_spans: deque[Span] = deque()
         self._usual_waiting = _UsualWaiting()
+        self.stamp(WAIT_ENDS)  # It ends nothing, and starts the device's clock.
 
     def stamp(self, label: Label) -> None:
         """For a phase, a section or the end of a step."""
-        if self._awaits_whole_step:
-            self._awaits_whole_step = not isinstance(label, int)
+        if not self.working:
             return
         ended = self._phase
-        if isinstance(label, str):
+        if isinstance(label, str) and label is not WAIT_ENDS:
             self._phase = label if label in STEP_PHASES else None
-        if not self.working or not (ended or self._phase or not isinstance(label, str)):
-            return
         try:
-            if self._timer.is_capturing():
+            # The thread that ends a hung run must not call CUDA, which may never answer.
+            if get_ident() != self._thread or self._timer.is_capturing():
                 self._unread.append((label, None, self._clock()))
             else:
                 self._stamp_and_read(label, ended)
@@ -86,23 +86,28 @@ class DeviceTimeline:
         first = self._timer.first_unreached([stamp for _, stamp, _ in unread])
         return None if first is None else unread[first][2]
 
-    def retime(self, host_steps: list[Step], final: bool) -> list[Step]:
-        """The steps that the device has finished. With `final`, the rest keep the host's times."""
-        hosts, timed, ready = self._host_steps, self.timeline.steps, []
-        hosts.extend(host_steps)
-        self.timeline.read([self._marks.popleft() for _ in range(len(self._marks))])
-        self.timeline.spans.clear()
-        while self._untimed_steps and hosts:
-            self._untimed_steps -= 1
-            ready.append(self._usual_waiting.guess(hosts.popleft()))
-        while timed and hosts and self._notes:
-            ready.append(self._complete(timed.pop(0), hosts.popleft(), self._notes.popleft()))
+    def retime(
+        self, host_steps: list[Step], host_spans: list[Span], final: bool
+    ) -> tuple[list[Step], list[Span]]:
+        """What the device has finished. With `final`, the rest keeps the host's times."""
+        self._host_steps += host_steps
+        self._host_spans += host_spans
+        if final and self.working and get_ident() == self._thread:
+            self._read_the_last()
+        line, steps, spans = self.timeline, [], []
+        line.read([self._marks.popleft() for _ in range(len(self._marks))], keep_stays=False)
+        while line.steps and self._host_steps and self._notes:
+            host = self._host_steps.popleft()
+            steps.append(self._complete(line.steps.pop(0), host, self._notes.popleft()))
+        while line.spans and self._host_spans:
+            spans.append(self._host_spans.popleft()._replace(seconds=line.spans.pop(0).seconds))
         if final or not self.working:
             self.working = False
-            timed.clear()
-            ready.extend(map(self._usual_waiting.guess, hosts))
-            hosts.clear()
-        return ready
+            steps += map(self._usual_waiting.guess, self._host_steps)
+            spans += self._host_spans
+            for rest in (line.steps, line.spans, self._host_steps, self._host_spans):
+                rest.clear()
+        return steps, spans
 
     def _stamp_and_read(self, label: Label, ended: str | None) -> None:
         is_busy = not self._timer.has_caught_up()
@@ -116,10 +121,18 @@ class DeviceTimeline:
             self._has_read_in_step = True
             self._read_finished()
 
+    def _read_the_last(self) -> None:
+        """No mark follows those that the device reached after the host had left the loop."""
+        try:
+            if not self._timer.is_capturing():
+                self._read_finished()
+        except Exception as error:  # noqa: BLE001
+            self._give_up(error)
+
     def _read_finished(self) -> None:
         unread, read = self._unread, self._timer.read
         while unread and (seconds := read(unread[0][1])) is not None:
-            self._marks.append((unread.popleft()[0], seconds))
+            self._marks.append((unread.popleft()[0], self._origin + seconds))
         if len(unread) > _MOST_UNREAD:
             raise RuntimeError(f"{len(unread)} events have not finished")
 

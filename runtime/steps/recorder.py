@@ -12,7 +12,6 @@ from ...formats.events import Communication
 from ..pytorch.cuda_timer import CudaTimer
 from .device_timeline import DeviceTimeline
 from .folding import fold
-from .phases import STEP_PHASES
 from .timeline import WAIT_BEGINS, WAIT_ENDS, Label, Section, SectionEnd, Span, Step, Timeline
 
 __all__ = ["Position", "Recorder", "Span", "Step"]
@@ -80,16 +79,13 @@ class Recorder:
         self.begin_wait, self.end_wait = begin_wait, end_wait
 
     def use_device(self, device: Any) -> None:
-        """Time the parts of each step that has not begun on this device."""
+        """Time all that follows on this device."""
         self.device_type = str(device).partition(":")[0]
         if self.device_type != "cuda":  # The host's clock times any other.
             return
         self.cuda_timer = CudaTimer(device)
         with self._reading:
-            line = self._read()
-            in_a_step = line.phase in STEP_PHASES or line.unfinished_seconds > 0
-            self._device = DeviceTimeline(self.cuda_timer, self.clock, len(line.steps), in_a_step)
-            self._device.timeline.infers_forward = line.infers_forward
+            self._device = DeviceTimeline(self.cuda_timer, self.clock, self._read())
 
     def infer_forward(self) -> None:
         """The model's calls are marked. Where a compiled loss hides them, backward tells."""
@@ -166,14 +162,14 @@ class Recorder:
             return statistics.median_high(stays) if stays else None
 
     def drain(self, final: bool = False) -> tuple[list[Step], list[Span]]:
-        """What has ended since the last call. A device's steps come late, unless `final`."""
+        """What has ended since the last call. What a device times comes late, unless `final`."""
         with self._reading:
             line = self._read()
             steps, spans, line.steps, line.spans = line.steps, line.spans, [], []
             if device := self._device:
                 if device.has_failed:
                     self.lose_sight_of_waiting("timing on the device failed")
-                steps, line = device.retime(steps, final), device.timeline
+                (steps, spans), line = device.retime(steps, spans, final), device.timeline
             if line.has_waited and self.why_waiting_is_unseen is None:
                 self.sees_waiting = True
             return steps, spans

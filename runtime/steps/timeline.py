@@ -1,5 +1,6 @@
 """Turns a stream of marks (what began, and when) into training steps and other spans."""
 
+import copy
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -104,6 +105,11 @@ class Timeline:
     def unfinished_seconds(self) -> float:
         """The time in the step that has not ended, up to the last mark."""
         return sum(self._seconds)
+
+    def twin(self) -> "Timeline":
+        """One that stands where this one does, to read the same marks by another clock."""
+        shared = {id(section): section for section in self.sections}
+        return copy.deepcopy(self, shared)
 
     def read(self, marks: Iterable[Mark], keep_stays: bool = True) -> None:
         # This loop shares the interpreter with training, hence the local names.

@@ -3,6 +3,7 @@
 Each is trained without us and then with us. Each rank prints what was planted and measured.
 """
 
+import faulthandler
 import hashlib
 import json
 import os
@@ -229,10 +230,9 @@ if __name__ == "__main__":
         os.environ.update(NCCL_HOSTID=f"host{os.environ['RANK']}", LOCAL_RANK="0")
         torch.cuda.set_device(DEVICE)
     dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo")
-    layouts = {name: globals()[name] for name in sys.argv[2:]}
-    alone = {name: train(layout, is_watched=False) for name, layout in layouts.items()}
-    for name, layout in layouts.items():
-        result = {"alone": alone[name], **train(layout, is_watched=True)}
+    for name in sys.argv[2:]:
+        faulthandler.dump_traceback_later(60, exit=True)  # A hang says where it is.
+        result = {"alone": train(globals()[name], False), **train(globals()[name], True)}
         print("RESULT", name, json.dumps(result), flush=True)
     subclasses_keep_torchs_methods_and_all_get_them_back()
     dist.barrier()

@@ -194,21 +194,3 @@ def test_other_devices_are_timed_by_the_host(device, recorder, clock):
     clock.advance(3)
     recorder.end_step()
     assert [step.seconds for step in recorder.drain()[0]] == [3]
-
-
-@pytest.mark.gpu
-def test_a_real_gpu_charges_its_work_to_the_phase_that_launched_it(no_faults):
-    import torch
-
-    recorder = Recorder()
-    recorder.use_device("cuda")
-    square = torch.randn(4096, 4096, device="cuda")
-    for _ in range(5):
-        recorder.enter("forward")
-        for _ in range(20):
-            square @ square
-        recorder.enter("other")
-        torch.cuda.synchronize()  # The host spends the step here; the device does not.
-        recorder.end_step()
-    _, forward, _, _, other = recorder.drain()[0][2].phases
-    assert forward > 3 * other

@@ -1,4 +1,4 @@
-"""Loops as people write them: fetches inside the step, accumulation, compiled and several models."""
+"""Loops as people write them: fetches in the step, accumulation, compiled and several models."""
 
 import threading
 
