@@ -24,7 +24,7 @@ while True:
         pass
     time.sleep(random.uniform(0.2, 10))
 """
-ALERTS = ("stall", "culprit", "straggler", "slowdown", "data_bound")
+ALERTS = ("stall", "culprit", "straggler", "imbalance", "pauses", "slowdown", "data_bound")
 
 
 def train(seconds):

@@ -233,6 +233,8 @@ class BaseMonitor(LoopEvents):
                 after_backward=setup.after_backward,
             )
             monitored.undo.callback(unhook)
+        if monitored.leads:
+            monitored.pace.start(setup.model, monitored.undo)
 
     @guarded
     def begin_training(self, start: LoopPosition, learned: object = None) -> None:

@@ -28,14 +28,13 @@ from ...runtime.steps import phases
 from ...runtime.steps.productive import productive_share
 from ...runtime.steps.recorder import Recorder
 from ...runtime.steps.timeline import Section
-from ...runtime.stragglers.starvation import Starvation
-from ...runtime.stragglers.watch import PaceWatch
 from ..final_report import leave_run
 from ..loop_events import RunSetup
+from .pace import RunPace
 from .whole_job import WholeJob
 
 _TICK_SECONDS = 0.5
-_TICK_SECONDS_WITH_PEERS = 0.1  # A straggler is named within 40 steps.
+_TICK_SECONDS_WITH_PEERS = 0.1  # Each turn of the exchange of step times waits for a tick.
 _SHORTEST_TICK_SECONDS = 0.01
 _OLDEST_FIGURES_SECONDS = 1.0
 _ALERTS_KEPT = 20
@@ -71,8 +70,7 @@ class MonitoredRun(Member):
         self.is_logging_rank = self.leads and run.rank == 0
         self._alerts: tuple[Alert, ...] = ()
         self._stalls: StallWatch | None = None
-        self._pace = PaceWatch(run.link, run.host, self._report, recorder.clock)
-        self._starvation = Starvation(recorder.clock)
+        self.pace = RunPace(run, self._output, recorder, tracker)
         self._sinks: list[SinkWorker] = []
         self._lines: deque[Progress] = deque()
         self._sent = Progress()
@@ -164,6 +162,7 @@ class MonitoredRun(Member):
         self._alerts = (*self._alerts, Alert(finding.kind, *said, number))[-_ALERTS_KEPT:]
         if finding.kind == "stall" and finding.phase in phases.STEP_PHASES:
             self.tracker.phase_totals.stalled_steps.add(finding.train_step)
+        self.pace.on_finding(finding)
         if finding.kind == "abort":  # The process is about to end, with no hook.
             self._conclude("failed")
 
@@ -199,12 +198,7 @@ class MonitoredRun(Member):
         steps, events = self.tracker.take_news(final)
         for event in events if self.is_logging_rank else ():
             self._output.record(event)
-        if self.leads and not final:
-            with shielded("watching the pace"):
-                if steps and (self._run.link.has_store or self._run.rank == 0):
-                    self._pace.add(steps, self._starvation.share(), is_profiling)
-                if self._run.link.has_store:
-                    self._pace.exchange(self.recorder.position())
+        self.pace.follow(steps, is_profiling, final)
 
     def _tell_progress(self) -> None:
         now, settings, run = self.recorder.clock(), self._settings, self._run
@@ -223,7 +217,7 @@ class MonitoredRun(Member):
             _RANKS_FILE_SECONDS, self._heartbeat_seconds, run.world_size / _RANKS_FILED_A_SECOND
         )
         if self.leads and run.link.has_store and now - self._ranks_filed_at >= pause:
-            ranks = self.job.with_memory(self._pace.overview())
+            ranks = self.job.with_memory(self.pace.watch.overview())
             self._ranks_filed_at = now - pause / 2 * (len(ranks) < run.world_size)
             self._output.keep_current(
                 "ranks.json", Ranks(run_id=run.id, time=time.time(), ranks=ranks)
@@ -261,6 +255,7 @@ class MonitoredRun(Member):
             phase_seconds=phase_totals.totals(),
             sections=sorted(phase_totals.sections),
             communication=self.recorder.communication,
+            losses=self.pace.losses,
         )
         if state != "finished" and (unfinished := self.recorder.unfinished_seconds):
             end.phase_seconds[phases.UNFINISHED] = unfinished
@@ -287,6 +282,3 @@ class MonitoredRun(Member):
         self._sent, self._sent_at = progress, self.recorder.clock()
         for sink in self._sinks:
             sink.send(progress)
-
-    def _report(self, finding: Finding) -> None:
-        self._run.report(finding, self._output)

@@ -161,9 +161,9 @@ class ProfilerRun(Member):
                     f"over; run `stepwatch analyze {self._output.folder.location}`"
                 )
                 self._writer.worker.cancel()
-        leave_run(self._run, self)
         for line in collector.verdict if collector else ():
             info(line)
+        leave_run(self._run, self)
 
     def _has_drained(self, seconds: float, awaits_rank_0: bool) -> bool:
         deadline, worker = time.monotonic() + seconds, self._writer.worker

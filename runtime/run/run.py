@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from ...common.forks import at_fork, fork_safe
 from ...common.formatting import printable
 from ...common.guard import shielded
-from ...common.log import forget_warnings, warn
+from ...common.log import forget_warnings, info, warn
 from ...common.ticker import Ticker
 from ...common.worker import Worker
 from ..pytorch.backend import backend_for
@@ -59,6 +59,8 @@ class Run:
         self.members: list[Member] = []
         self.is_profiling = False
         """Set from a window's warm-up to its end. Such steps say nothing about the job's pace."""
+        self.last_lines: list[str] = []
+        """They are logged once every member has had its say."""
         self._loop: Loop | None = loop
         self._root = os.fspath(loop.root or os.getcwd())
         self._thread, self._pid = threading.get_ident(), os.getpid()
@@ -100,6 +102,8 @@ class Run:
             _open_runs[:] = [run for run in _open_runs if run is not self]
         self._ticker.stop(1.0)
         self._loop = None  # It may hold the framework's frames, and so the model.
+        for line in self.last_lines:
+            info(line)
         with self._undo:
             for output in self._outputs.values():
                 output.flush()

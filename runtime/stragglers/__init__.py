@@ -1,1 +1,1 @@
-"""Stragglers and slowdowns, found from step times alone."""
+"""Why a job is slow, found from step times alone."""

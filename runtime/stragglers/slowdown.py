@@ -4,18 +4,13 @@ from collections import deque
 
 import numpy as np
 
+from ...analysis.diagnosis.thresholds import THRESHOLDS, SlowdownRules
 from ...common.formatting import duration
 from ..run.finding import Finding
-from ..steps.phases import DATA, STEP_PHASES, WAITING
-from .step_table import COLUMNS, OWN, STARVED, WHOLE, Table
+from ..steps.phases import STEP_PHASES, WAITING
+from .step_table import COLUMNS, DATA, OWN, STARVED, WHOLE, Table
 
-_BLOCK_STEPS = 10
-_BLOCK_SECONDS = 0.25
-_LEAST_BLOCKS = 4
-_LEAST_SECONDS = 0.002
-_SLOWER = 1.25
-_MUCH_SLOWER = 1.8
-_DATA = STEP_PHASES.index(DATA)
+_BLOCKS_OF_HISTORY = 24
 
 
 class _Streak:
@@ -33,8 +28,8 @@ class _Streak:
             self.blocks.clear()
             self.seconds = 0.0
 
-    def lasted(self, seconds: float) -> bool:
-        return len(self.blocks) >= _LEAST_BLOCKS and self.seconds >= seconds
+    def lasted(self, blocks: int, seconds: float) -> bool:
+        return len(self.blocks) >= blocks and self.seconds >= seconds
 
     @property
     def typical(self) -> Table:
@@ -44,21 +39,35 @@ class _Streak:
 class Slowdowns:
     """Judges one rank's steps. In a synchronised job they are as long as every other rank's."""
 
-    def __init__(self) -> None:
+    def __init__(self, rules: SlowdownRules = THRESHOLDS.slowdown) -> None:
+        self._rules = rules
+        self.lost_seconds = 0.0
+        """What steps have taken beyond their first pace, since a slowdown that was `counted`."""
+        self._former_seconds: float | None = None
+        self._latest: tuple[float, float] = 0.0, 0.0  # The pace before it, and its loss so far.
+        self._with_spikes: deque[tuple[float, float, float, int]] = deque(maxlen=_BLOCKS_OF_HISTORY)
         self._sum = np.zeros(COLUMNS, np.float32)
         self._slowest = np.zeros(COLUMNS, np.float32)
         self._count = 0
-        self._baseline: deque[Table] = deque(maxlen=24)
+        self._baseline: deque[Table] = deque(maxlen=_BLOCKS_OF_HISTORY)
         self._slow = _Streak()
         self._hungry = _Streak()
         self._said_data_bound = False
 
+    def count_the_last(self) -> None:
+        """The last slowdown has no better explanation, so it is a loss of its own."""
+        if self._former_seconds is None:
+            self._former_seconds, lost = self._latest
+            self.lost_seconds += lost
+
     def add(self, table: Table) -> list[Finding]:
-        findings = []
+        findings, rules = [], self._rules
         while len(table):
             # A block ends once it has both enough steps and enough time.
-            by_time = np.cumsum(table[:, WHOLE]).searchsorted(_BLOCK_SECONDS - self._sum[WHOLE])
-            needed = max(_BLOCK_STEPS - self._count, int(by_time) + 1)
+            by_time = np.cumsum(table[:, WHOLE]).searchsorted(
+                rules.block_seconds - self._sum[WHOLE]
+            )
+            needed = max(rules.block_steps - self._count, int(by_time) + 1)
             part, table = table[:needed], table[needed:]
             self._sum += part.sum(axis=0)
             self._count += len(part)
@@ -73,11 +82,19 @@ class Slowdowns:
         # Without its slowest step, so that a hiccup or a hang does not speak for a block.
         total = self._sum - self._slowest
         block, seconds = total / (self._count - 1), float(total[WHOLE])
+        if (former := self._former_seconds) is not None:
+            self.lost_seconds += max(float(block[WHOLE]) - former, 0.0) * self._count
+            self._former_seconds = former if block[WHOLE] > former else None
+        waited = float(self._sum[DATA] - self._sum[STARVED])
+        self._with_spikes.append(
+            (float(self._slowest[DATA]), waited, float(self._sum[WHOLE]), self._count)
+        )
         self._sum, self._slowest, self._count = np.zeros_like(total), np.zeros_like(total), 0
         slowdown = self._slowdown(block, seconds)
         return [found for found in (slowdown, self._data_bound(block, seconds)) if found]
 
     def _slowdown(self, block: Table, seconds: float) -> Finding | None:
+        rules = self._rules
         if len(self._baseline) < 3:
             self._baseline.append(block)
             return None
@@ -85,40 +102,68 @@ class Slowdowns:
         before = ordered[len(ordered) // 2]
         spread = ordered[len(ordered) * 4 // 5, WHOLE]
         is_slow = block[WHOLE] > max(
-            before[WHOLE] * _SLOWER, before[WHOLE] + _LEAST_SECONDS, spread
+            before[WHOLE] * rules.slower, before[WHOLE] + rules.least_seconds, spread
         )
         self._slow.extend_if(is_slow, block, seconds)
         if not is_slow:
             # A full baseline follows only gains, so that a creeping loss adds up.
-            if len(self._baseline) < 24 or block[WHOLE] < before[WHOLE] / _SLOWER:
+            if (
+                len(self._baseline) < _BLOCKS_OF_HISTORY
+                or block[WHOLE] < before[WHOLE] / rules.slower
+            ):
                 self._baseline.append(block)
             return None
         after = self._slow.typical
         grown = after - before
         starved = grown[STARVED] >= grown[WHOLE] / 4
-        patience = 120 if starved else 2 if after[WHOLE] > before[WHOLE] * _MUCH_SLOWER else 30
-        if not self._slow.lasted(patience):
+        is_large = after[WHOLE] > before[WHOLE] * rules.much_slower
+        patience = rules.much_slower_seconds if is_large else rules.slower_seconds
+        patience = rules.starved_patience_seconds if starved else patience
+        if not self._slow.lasted(rules.least_blocks, patience):
             return None
-        self._baseline = deque(self._slow.blocks, maxlen=24)
+        self._latest = float(before[WHOLE]), self._slow.seconds * float(grown[WHOLE] / after[WHOLE])
+        self._baseline = deque(self._slow.blocks, maxlen=_BLOCKS_OF_HISTORY)
         self._slow = _Streak()
         return _describe_slowdown(before, after, starved)
 
     def _data_bound(self, block: Table, seconds: float) -> Finding | None:
-        hungry = block[_DATA] > max(block[WHOLE] / 2, _LEAST_SECONDS + block[STARVED])
-        self._hungry.extend_if(hungry, block, seconds)
-        if self._said_data_bound or not self._hungry.lasted(2):
+        if self._said_data_bound:
+            return None
+        rules = self._rules
+        least = max(block[WHOLE] * rules.data_share, rules.least_seconds + block[STARVED])
+        self._hungry.extend_if(block[DATA] > least, block, seconds)
+        if self._hungry.lasted(rules.least_blocks, rules.data_seconds):
+            data, whole = self._hungry.typical[[DATA, WHOLE]]
+        elif recurring := self._recurring_waits():
+            data, whole = recurring
+        else:
             return None
         self._said_data_bound = True
-        typical = self._hungry.typical
         return Finding(
             kind="data_bound",
             prefix="DATA-BOUND: ",
             headline="The job mostly waits for data",
-            evidence=f"{typical[_DATA] / typical[WHOLE]:.0%} of each step is spent waiting for "
-            f"data ({duration(typical[_DATA])} of {duration(typical[WHOLE])})",
+            evidence=f"{data / whole:.0%} of each step is spent waiting for "
+            f"data ({duration(data)} of {duration(whole)})",
             advice="Try more loader workers, faster storage or less work per sample.",
-            phase=DATA,
+            phase=STEP_PHASES[DATA],
         )
+
+    def _recurring_waits(self) -> tuple[float, float] | None:
+        """A step's data time and length, if its spikes make the job data-bound.
+
+        A loader with N workers that cannot keep up makes only every Nth step wait.
+        """
+        rules = self._rules
+        longest, data, whole, steps = zip(*self._with_spikes, strict=True)
+        if len(longest) < rules.least_blocks:
+            return None
+        usual = sorted(longest)[-rules.least_blocks]  # Longer waits may be hangs.
+        hangs = sum(max(each - usual, 0.0) for each in longest)
+        waited, seconds, count = sum(data) - hangs, sum(whole) - hangs, sum(steps)
+        least = max(rules.data_share * seconds, rules.least_seconds * count)
+        are_spikes = usual > seconds / count and seconds >= rules.data_seconds
+        return (waited / count, seconds / count) if are_spikes and waited > least else None
 
 
 def _describe_slowdown(before: Table, after: Table, starved: bool) -> Finding:

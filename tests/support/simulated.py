@@ -20,6 +20,7 @@ from stepwatch.runtime.stalls.snapshot import Snapshot
 from stepwatch.runtime.stalls.timer import Limits, Reading
 from stepwatch.runtime.stalls.watch import StallWatch
 from stepwatch.runtime.steps.recorder import Position, Step
+from stepwatch.runtime.stragglers.step_log import RankFacts
 from stepwatch.runtime.stragglers.watch import PaceWatch
 
 FRAMEWORK = tuple(
@@ -151,7 +152,7 @@ class SimulatedRank:
         self.output.record = lambda event: None  # Each real rank has a thread and a disk for this.
         self.training = SimulatedTraining(self.rank, limits, clock)
         self.stalls = StallWatch(self, self.output, self.training, "log")
-        self.pace = PaceWatch(self.link, self.training.host, self._report, clock)
+        self.pace = PaceWatch(self.link, lambda: RankFacts(self.training.host), self._report, clock)
         self.queue = WindowQueue(Schedule(0, 0, 1, 2, 1, enabled=False))
         recorders = range(self.world_size) if recorders is None else recorders
         self.listener = Listener(self.link, "windows", self.queue, recorders, 600, clock)

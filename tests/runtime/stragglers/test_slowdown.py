@@ -4,11 +4,15 @@ import pytest
 from stepwatch.runtime.steps.phases import STEP_PHASES
 from stepwatch.runtime.stragglers.slowdown import Slowdowns
 from stepwatch.runtime.stragglers.step_table import OWN, STARVED
-from tests.runtime.stragglers.tables import job, synchronised
+from tests.runtime.stragglers import replay
+
+
+def job(*sizes, **options):
+    return replay.job(*sizes, **options).tables
 
 
 def findings(tables, chunk=7):
-    slowdowns, table = Slowdowns(), synchronised(tables)[0]
+    slowdowns, table = Slowdowns(), replay.Replay(tables).synchronised().tables[0]
     return [
         (start, found)
         for start in range(0, len(table), chunk)
@@ -78,3 +82,22 @@ def test_a_toy_model_is_not_called_data_bound():
     tables = job(1, 20000) / 500
     tables[:, :, 0] += 0.001
     assert findings(tables, chunk=100) == []
+
+
+@pytest.mark.parametrize("workers", [4, 12, 40])
+def test_a_loader_whose_every_nth_batch_is_late_makes_the_job_data_bound(workers):
+    tables = job(1, 400, noise=0)
+    tables[0, workers - 1 :: workers, 0] += 0.2 * workers
+    [found] = [found for _, found in findings(tables) if found.kind == "data_bound"]
+    share = int(found.message.removeprefix("DATA-BOUND: ").partition("%")[0])
+    assert share == pytest.approx(68, abs=6)
+
+
+def test_a_slowdown_that_is_counted_loses_what_the_steps_take_longer():
+    tables = job(1, 600, noise=0)
+    tables[:, 100:500, 1] += 0.150
+    slowdowns = Slowdowns()
+    for rows in np.split(replay.Replay(tables).synchronised().tables[0], 60):
+        if slowdowns.add(rows):
+            slowdowns.count_the_last()
+    assert slowdowns.lost_seconds == pytest.approx(400 * 0.150, rel=0.03)
