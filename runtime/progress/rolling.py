@@ -8,6 +8,7 @@ from statistics import median
 _CHANGE_FACTOR = 1.25  # This far from the usual time, on the same side ...
 _CHANGE_SAMPLES = 8  # ... this many times in a row, is a lasting change of speed.
 _SPIKE_FACTOR = 5.0
+_SPIKES_KEPT = 32
 _WARM_UP_FACTOR = 1.5
 _WARM_UP_SAMPLES = 16
 
@@ -20,7 +21,7 @@ class Pace:
     """What the next of a series of durations should cost, on average.
 
     Slow leading samples are warm-up. A lasting change discards what came before it. Spikes are
-    averaged over a longer stretch than the window, and the largest is taken as a one-off.
+    averaged over the stretch of the last few. The largest may be a hang, and counts as the second.
     """
 
     def __init__(self, history: int) -> None:
@@ -32,7 +33,8 @@ class Pace:
 
     def _forget_spikes(self) -> None:
         self._spikes_since = self._seen
-        self._spike_seconds = self._largest_spike = 0.0
+        self._spikes: deque[tuple[int, float]] = deque()
+        self._recurring_seconds = 0.0
 
     def add(self, seconds: float) -> None:
         self._seen += 1
@@ -62,8 +64,11 @@ class Pace:
             window[-1] = self._usual
 
     def _count_spike(self, excess: float) -> None:
-        self._spike_seconds += excess
-        self._largest_spike = max(self._largest_spike, excess)
+        self._spikes.append((self._seen, excess))
+        if len(self._spikes) > _SPIKES_KEPT:
+            self._spikes_since, _ = self._spikes.popleft()
+        but_the_largest = sorted(seconds for _, seconds in self._spikes)[:-1]
+        self._recurring_seconds = sum(but_the_largest + but_the_largest[-1:])
 
     def _has_changed(self, seconds: float) -> bool:
         streak, usual = self._streak, self._usual
@@ -83,6 +88,9 @@ class Pace:
     def seconds(self) -> float | None:
         if (usual := mean(self._window)) is None:
             return None
-        recurring = self._spike_seconds - self._largest_spike
-        stretch = max(self._seen - self._spikes_since, 1)
-        return usual + recurring / stretch
+        if not self._recurring_seconds:
+            return usual
+        # Up to the last spike, unless the next is overdue: then they may have stopped.
+        stretch = self._spikes[-1][0] - self._spikes_since
+        stretch = max(stretch, self._seen - self._spikes_since - stretch // len(self._spikes), 1)
+        return usual + self._recurring_seconds / stretch

@@ -43,3 +43,14 @@ def test_a_lasting_change_is_followed_within_eight_steps(later):
 def test_noise_gives_its_mean(seed):
     chance = random.Random(seed)
     assert pace_of([chance.uniform(0.7, 1.3) for _ in range(500)]) == pytest.approx(1, rel=0.1)
+
+
+@pytest.mark.parametrize("steps", [24, 30, 35, 100])
+def test_a_spike_that_has_come_twice_counts_whole(steps):
+    assert pace_of((([1] * 11 + [37]) * 9)[:steps]) == pytest.approx(4, rel=0.02)
+
+
+def test_spikes_that_begin_late_in_a_run_count_and_fade_once_they_stop():
+    durations = [1] * 5000 + ([1] * 11 + [37]) * 40
+    assert pace_of(durations) == pytest.approx(4, rel=0.02)
+    assert pace_of(durations + [1] * 20_000) < 1.1
