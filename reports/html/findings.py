@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ...common.formatting import duration, micros, rank_list
 from ...formats.analysis import Window
-from ...formats.events import FindingEvent
+from ...formats.events import FindingEvent, FindingKind, Loss
 from ..load.job_health import Condition
 from ..load.run_record import RunRecord
 from .episodes import Episode
@@ -14,10 +14,14 @@ from .window_view import label
 
 Level = Literal["critical", "warning", "note", "good"]
 _LEVELS: tuple[Level, ...] = ("critical", "warning", "good", "note")
-_MOST_ALERTS = 3
+_MOST_ALERTS = 5
+_CRASH = "Crash"
+_HOLDING_UP: tuple[FindingKind, ...] = ("straggler", "imbalance", "pauses")
 # Each kind's label, and its headline where the event has none.
 _ALERTS: dict[Any, tuple[str, str]] = {
     "straggler": ("Straggler", "Rank {rank} is slower than the others{phase}"),
+    "imbalance": ("Imbalance", "The ranks have unequal work"),
+    "pauses": ("Pauses", "Training keeps pausing"),
     "slowdown": ("Slowdown", "The whole job slowed down{phase}"),
     "data_bound": ("Input pipeline", "The job mostly waits for data"),
 }
@@ -43,18 +47,33 @@ def findings(
     windows: list[Window],
 ) -> list[Card]:
     """Never empty. `windows` has the most telling one first."""
-    found = [_of_window(window) for window in windows[:1]]
+    seen = record.of_kind(*_HOLDING_UP) if record else []
+    found = [_of_window(window, seen) for window in windows[:1]]
     if record and outcome:
         found[:0] = _of_run(record, outcome, episodes)
         if all(each.level in ("good", "note") for each in found):
             found.insert(0, _uneventful(record, outcome))
     if not found:
         found.append(Card("note", "Run", "This run has no step times and no analysed profile"))
-    return sorted(found, key=lambda each: (_LEVELS.index(each.level), -each.cost))
+    found.sort(key=lambda each: (each.source != _CRASH, _LEVELS.index(each.level), -each.cost))
+    if record and record.end and record.end.losses:
+        found.append(_of_losses(record.end.losses))
+    return found
 
 
-def _of_window(window: Window) -> Card:
-    verdict = window.verdict
+def _of_losses(losses: list[Loss]) -> Card:
+    shares = [f"{loss.cause} {loss.share:.0%}" for loss in losses[:3]]
+    rows = [
+        f"{loss.cause}: {duration(loss.seconds)}, {loss.share:.0%} of the training time"
+        for loss in losses
+    ]
+    return Card("note", "Whole run", f"Largest losses: {', '.join(shares)}", _sentences(*rows))
+
+
+def _of_window(window: Window, seen_in_steps: list[FindingEvent]) -> Card:
+    verdict, source = window.verdict, f"Profile of {label(window)}"
+    if verdict.kind == "healthy" and seen_in_steps:
+        return Card("note", source, "These few steps do not show what the run's other steps do")
     levels: dict[str, Level] = {"healthy": "good", "unknown": "note"}
     saving = ""
     if verdict.saving_us_per_step:
@@ -63,7 +82,7 @@ def _of_window(window: Window) -> Card:
         saving = f"Mending it saves at most {saved}{share}."
     return Card(
         levels.get(verdict.kind, "warning"),
-        f"Profile of {label(window)}",
+        source,
         _capitalised(verdict.headline).removesuffix("."),
         _sentences(*verdict.evidence),
         _sentences(*verdict.advice),
@@ -75,15 +94,28 @@ def _of_window(window: Window) -> Card:
 def _of_run(record: RunRecord, outcome: Condition, episodes: list[Episode]) -> list[Card]:
     found = []
     over = [episode for episode in episodes if episode.recovered]
+    if crashes := record.of_kind("crash"):
+        found.append(_of_crash(crashes))
     if len(over) < len(episodes):
         found.append(_stuck(episodes[-1], outcome))
-    elif ending := _bad_ending(record, outcome):
+    elif not crashes and (ending := _bad_ending(record, outcome)):
         found.append(ending)
     if over:
         found.append(_recovered(over, wall_seconds(record)))
-    newest = {(event.kind, event.culprit): event for event in record.of_kind(*_ALERTS)}
+    newest = {
+        (event.kind, event.headline if event.kind in _HOLDING_UP[1:] else event.culprit): event
+        for event in record.of_kind(*_ALERTS)
+    }
     alerts = sorted(map(_of_alert, newest.values()), key=lambda each: -each.cost)
     return found + alerts[:_MOST_ALERTS]
+
+
+def _of_crash(crashes: list[FindingEvent]) -> Card:
+    """Ranks' deaths follow from the first."""
+    event = crashes[0]
+    headline = _capitalised(event.headline or "A rank crashed").removesuffix(".")
+    evidence = _sentences(event.evidence or event.message)
+    return Card("critical", _CRASH, headline, evidence, _sentences(event.advice))
 
 
 def _bad_ending(record: RunRecord, outcome: Condition) -> Card | None:

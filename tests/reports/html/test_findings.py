@@ -137,3 +137,42 @@ def test_waiting_for_other_ranks_is_not_counted_as_the_phase_it_fell_in(tmp_path
         "validation 9.5% 9.5 s \N{EN DASH} the rest 0.5% 500 ms"
     )
     assert rows in text_of(report(tmp_path))
+
+
+@pytest.mark.parametrize("has_an_end", [True, False])
+def test_a_crash_is_the_headline_in_place_of_the_bare_ending(run, has_an_end):
+    said = {"headline": "rank 1 crashed", "evidence": "KeyError: 'x'", "advice": "see a.py"}
+    run.event("crash", train_step=100, message="CRASH: rank 1", **said)
+    run.end("failed") if has_an_end else run.beat()
+    page = report(run.folder)
+    assert page.headline == "Rank 1 crashed"
+    assert "KeyError: 'x'. What to try See a.py." in text_of(page)
+    assert "The run failed" not in text_of(page)
+    assert "was killed" not in text_of(page)
+
+
+def test_both_imbalances_are_shown_and_the_largest_losses_come_last(run):
+    run.event("imbalance", headline="stage 1 has more work", evidence="a", cost_share=0.1)
+    run.event("imbalance", headline="ranks take turns", evidence="b", cost_share=0.2)
+    run.event("pauses", headline="training keeps pausing", evidence="c", cost_share=0.15)
+    losses = [("imbalance", "ranks taking turns", 2.0, 0.2), ("pauses", "<b>x</b>", 1.5, 0.15)]
+    run.end(
+        losses=[
+            dict(zip(("kind", "cause", "seconds", "share"), each, strict=True)) for each in losses
+        ]
+    )
+    text = text_of(report(run.folder))
+    order = ["Ranks take turns", "Training keeps pausing", "Stage 1 has more", "Largest losses: "]
+    assert sorted(order, key=text.index) == order
+    assert "Ranks taking turns: 2.0 s, 20% of the training time. <b>x</b>: 1.5 s" in text
+
+
+@pytest.mark.parametrize("later", [False, True])
+def test_a_healthy_window_does_not_speak_for_steps_that_say_otherwise(run, later):
+    window = made_up_window()
+    window.verdict.kind, window.verdict.headline = "healthy", "no rank holds the others up"
+    run.profile(window)
+    if later:
+        run.event("pauses", headline="training keeps pausing", evidence="c", cost_share=0.15)
+    run.end()
+    assert ("No rank holds the others up" in text_of(report(run.folder))) != later
