@@ -12,7 +12,6 @@ EVERYWHERE = ["ddp", "ddp_untold", "ddp_gather", "own_calls", "tensor", "compile
 SINCE_2_6 = ["fsdp", "pipeline", "compiled_tensor"]
 LAYOUTS = EVERYWHERE + ([] if is_older("torch", "2.6") else SINCE_2_6)
 ON_NCCL = [LAYOUTS[0], "fsdp1", *LAYOUTS[1:]]
-NCCL_ON_ONE_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 def run_layouts(device, layouts, folder, **options):
@@ -45,7 +44,7 @@ def on_nccl(tmp_path_factory):
     if not torch.cuda.is_available():
         pytest.skip("no CUDA device")
     folder = tmp_path_factory.mktemp("nccl")
-    return run_layouts("cuda", ON_NCCL, folder, env=NCCL_ON_ONE_GPU, forked=False)
+    return run_layouts("cuda", ON_NCCL, folder, forked=False)
 
 
 def check(name, outcomes):
