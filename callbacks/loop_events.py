@@ -33,7 +33,7 @@ class LoopEvents(Portable):
     """
 
     times_phases: ClassVar[bool] = False
-    """False for a profiler, which needs no plan, no phase, no fetch and no wait."""
+    """False for a profiler, which needs no plan, no phase and no fetch."""
 
     # The facts that an adapter may ask back. Outside a run they have these values.
     _live: ClassVar[tuple[str, ...]] = ("stage", "evaluating", "undo", "leads", "is_logging_rank")
@@ -100,11 +100,6 @@ class LoopEvents(Portable):
         self.stay_in(phases.CHECKPOINT)
 
     def end_checkpoint(self) -> None: ...
-
-    def begin_wait(self) -> None:
-        """This rank waits for others, until `end_wait` or the next mark. Waits may nest."""
-
-    def end_wait(self) -> None: ...
 
     def wake_after(self, batches: int) -> None:
         """Ask for a call of `on_wake`, at the latest when this many more batches have ended."""

@@ -22,7 +22,7 @@ optimizer = torch.optim.AdamW(model.parameters())
 stream = (torch.randn(8, 16) for _ in itertools.count())
 
 with track(TimeMonitor(), model=model, steps=STEPS, accumulate=ACCUMULATE) as run:
-    batches = iter(run.train(stream))
+    batches = run.train(stream)
     for _step in range(STEPS):
         for batch in [next(batches) for _ in range(ACCUMULATE)]:
             (model(batch) - batch).square().mean().backward()

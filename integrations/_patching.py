@@ -58,17 +58,10 @@ def _wrap(patch: Patch, callback: object, original: Callable[..., Any]) -> Any:
 
 
 class _PatchedMethod(functools.partial[Any]):
-    """Compares and pickles as the original. As a partial, it adds no Python call of its own."""
+    """Pickles as the original. As a partial, it adds no Python call of its own."""
 
     __wrapped__: Any
     was_own: bool
-
-    def __eq__(self, other: object) -> bool:
-        # Lightning's `self.log` raises if its `strategy.reduce` differs from an earlier run's.
-        return bool(self.__wrapped__ == getattr(other, "__wrapped__", other))
-
-    def __hash__(self) -> int:
-        return hash(self.__wrapped__)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (self.__wrapped__,)

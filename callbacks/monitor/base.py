@@ -29,7 +29,6 @@ from .monitored_run import MonitoredRun, MonitorSettings
 
 _STEPS_BEFORE_FIRST_LINE = 5
 _NEVER = 1 << 29
-_MARKS = ("enter", "begin_wait", "end_wait")
 _EVALUATION_PHASES = {"test": phases.TEST, "predict": phases.PREDICT}
 
 
@@ -56,7 +55,7 @@ class BaseMonitor(LoopEvents):
     _user_callables = ("update_progress_callback", "sinks", "on_stall", "work")
     times_phases = True
     _live: ClassVar[tuple[str, ...]] = (
-        *_MARKS,
+        "enter",
         "count_work",
         "_end_step",
         "_fetch_phase",
@@ -216,8 +215,7 @@ class BaseMonitor(LoopEvents):
             sinks.append(PercentSink(self.update_progress_callback))
         monitored.start(loop, sinks, setup)
         self.leads, self.is_logging_rank = monitored.leads, monitored.is_logging_rank
-        # These events become the recorder's own methods, so that a mark costs a single call.
-        vars(self).update({name: getattr(recorder, name) for name in _MARKS})
+        vars(self)["enter"] = recorder.enter  # So that a mark costs a single call.
         tracker.work.work, vars(self)["count_work"] = self.work, tracker.work.count
         self._end_step = recorder.end_step
         self._until_wake, self._first_line_is_due = _STEPS_BEFORE_FIRST_LINE, True

@@ -239,8 +239,6 @@ class LightningAdapter(LoopEvents, LightningCallback):
         for logger in trainer.loggers if self.has_sink_for("mlflow") else ():
             if any(kind.__name__ == "MLFlowLogger" for kind in type(logger).__mro__):
                 apply_patches(undo, self, logger, PATCHES["MLFlowLogger"])
-        if trainer.world_size > 1:
-            patch("waits")
         for optimizer in trainer.optimizers:
             if hasattr(optimizer, "_optimizer_step_post_hooks"):  # Some wrappers have none.
                 undo.callback(optimizer.register_step_post_hook(optimizer_step_has_ended).remove)

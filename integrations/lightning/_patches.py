@@ -3,7 +3,6 @@
 from .._patching import Patch
 
 _LOOP = "fit_loop.epoch_loop"
-_WAIT = ("begin_wait", "end_wait")
 
 PATCHES = {
     # The callbacks' own hook comes late, and not at all for a checkpoint of weights only.
@@ -24,12 +23,4 @@ PATCHES = {
     ],
     "fetches under a profiler": [Patch(f"{_LOOP}._on_before_fetch", "begin_fetch", optional=True)],
     "fetches inside the step": [Patch(f"{_LOOP}._on_after_fetch", "begin_batch")],
-    # Time in Lightning's own collectives is waiting for other ranks, not this rank's work.
-    "waits": [
-        Patch("strategy.reduce", *_WAIT),
-        Patch("strategy.broadcast", *_WAIT),
-        Patch("strategy.barrier", *_WAIT),
-        Patch("strategy.all_gather", *_WAIT),
-        Patch(f"{_LOOP}._broadcast_sigterm_tensor", *_WAIT, optional=True),  # Not in Lightning 2.2.
-    ],
 }

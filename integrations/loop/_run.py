@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, overload
 
 from ...callbacks.loop_events import LoopEvents, RunSetup
 from ...callbacks.monitor.base import BaseMonitor
@@ -21,7 +21,7 @@ from ...runtime.run.sections import open_section
 from ...runtime.steps import phases
 from ...runtime.steps.timeline import Section
 from .._lengths import length_of
-from ._sources import TrackedLoader, TrackedSource
+from ._sources import TrackedIterator, TrackedLoader, TrackedSource
 
 _Batch = TypeVar("_Batch")
 _Source = TypeVar("_Source")
@@ -106,6 +106,7 @@ class TrackedRun:
     _evaluated: int = 0
     _last_validated: LoopPosition | None = None  # At first, where training began.
     _current_pass: object = None
+    _stream: TrackedIterator[Any] | None = None
     _is_whole_pass: bool = True  # The first after a resume may be the rest of an epoch.
     _in_batch: bool = False
     _was_entered: bool = False
@@ -131,16 +132,28 @@ class TrackedRun:
         if not failed:
             self._end_epoch()
         callbacks, self._callbacks, self._models = self._callbacks, [], []
+        self._stream = None
         for each in callbacks:
             each.end_training()
         for each in callbacks:
             each.end_run("failed" if failed else "finished")
 
+    @overload
+    def train(self, loader: Iterator[_Batch]) -> Iterator[_Batch]: ...
+
+    @overload
+    def train(self, loader: Iterable[_Batch]) -> Iterable[_Batch]: ...
+
     def train(self, loader: Iterable[_Batch]) -> Iterable[_Batch]:
         """Each pass over the result is an epoch, and each turn of its loop a step or a batch."""
         if self._stage != "fit":
             raise ValueError(f"train() needs stage='fit', not {self._stage!r}: use evaluate()")
-        return self._wrap(loader, self._train)
+        if not isinstance(loader, Iterator):
+            return self._wrap(loader, self._train)
+        self._check_entered()
+        if self._stream is None or self._stream._source is not loader:
+            self._stream = TrackedIterator(loader, self._train)
+        return self._stream  # The same, for a loop that calls `next(run.train(stream))`.
 
     def evaluate(self, loader: Iterable[_Batch]) -> Iterable[_Batch]:
         """Each pass over the result is a validation, between epochs or inside a step."""

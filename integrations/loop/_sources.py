@@ -35,6 +35,18 @@ class TrackedLoader(_Proxy, Generic[_Batch]):
 
 
 @dataclass(eq=False)
+class TrackedIterator(TrackedLoader[_Batch]):
+    """For a source that `next` works on. All those calls together make one pass."""
+
+    _pass: Iterator[_Batch] | None = None
+
+    def __next__(self) -> _Batch:
+        if self._pass is None:
+            self._pass = iter(self)
+        return next(self._pass)
+
+
+@dataclass(eq=False)
 class TrackedSource(_Proxy):
     """`_fetch` times a call, and is told whether that gives a batch."""
 

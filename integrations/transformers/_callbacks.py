@@ -131,8 +131,6 @@ class TrainerAdapter(LoopEvents, TrainerCallback):
         if not self.times_phases:
             return
         apply_patches(undo, self, trainer, PATCHES["steps"])
-        if trainer.args.world_size > 1:
-            apply_patches(undo, self, trainer, PATCHES["waits"])
         for callback in trainer.callback_handler.callbacks:
             if isinstance(callback, PrinterCallback | ProgressCallback):
                 apply_patches(undo, self, callback, PATCHES["printers"])
@@ -170,13 +168,7 @@ class TrainerAdapter(LoopEvents, TrainerCallback):
         if self._in_epoch and not self._sees_fetch:
             self.begin_fetch()
 
-    @guarded
-    def _wait_for_losses(self) -> None:
-        if self._trainer.control.should_log:  # The ranks gather them, and then comes `log`.
-            self.begin_wait()
-
     def _log_figures(self, log: Callable[..., Any], /, logs: Any, *args: Any, **kwargs: Any) -> Any:
-        self.end_wait()
         # In `on_log` it would be too late: the Trainer's reporters come before our callback.
         return log({**logs, **self.figures()} if "loss" in logs else logs, *args, **kwargs)
 

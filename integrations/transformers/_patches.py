@@ -9,10 +9,5 @@ PATCHES = {
         Patch("_save_checkpoint", "begin_checkpoint", "_end_save"),
     ],
     "steps": [Patch("get_batch_samples", around="_fetch"), Patch("log", around="_log_figures")],
-    "waits": [
-        # The ranks count their tokens together after the fetch: that is where they meet.
-        Patch("accelerator.gather", "begin_wait", "end_wait"),
-        Patch("_maybe_log_save_evaluate", before="_wait_for_losses"),
-    ],
     "printers": [Patch("on_log", around="_print_without_figures")],
 }

@@ -81,7 +81,7 @@ def _why_waits_mean_nothing(recorder: Recorder) -> str | None:
     """Collectives of any other accelerator block neither the host nor a stream that we time."""
     if recorder.cuda_timer:
         return None
-    if recorder.device_type not in (None, "cpu"):
+    if recorder.device_type not in (None, "cpu", "meta"):
         return f"waiting for other ranks is not timed on {recorder.device_type} devices"
     if "cpu:" not in (backends := dist.get_backend_config()):
         return f"waiting for other ranks is not timed under {backends}"

@@ -92,6 +92,7 @@ class Timeline:
         self._seconds = list(_NO_WAITING)
         self._waited: list[float] | None = None
         self._step_has_begun = True
+        self._has_forward_mark = False
         self._before_backward: tuple[float, float] | None = None  # OTHER's seconds and waiting
 
     @property
@@ -150,7 +151,9 @@ class Timeline:
                 stays[phase].append(now - since)
             if index is None:
                 self.spans.append(Span(phase, self.steps_done, since, now - since, was_section))
-            if label is ends_forward:
+            if label is FORWARD:
+                self._has_forward_mark = True
+            elif label is ends_forward:
                 self._before_backward = seconds[_OTHER], (self._waited or _NO_WAITING)[_OTHER]
             if not begun and label in (DATA, FORWARD):
                 begun = True
@@ -182,7 +185,7 @@ class Timeline:
 
     def _end_step(self, batches: int, now: float) -> None:
         self.steps_done += batches
-        if self._before_backward and not self._seconds[_FORWARD]:
+        if self._before_backward and not self._has_forward_mark:
             for parts, amount in zip((self._seconds, self._waited), self._before_backward):  # noqa: B905
                 if parts:
                     parts[_FORWARD], parts[_OTHER] = amount, parts[_OTHER] - amount
@@ -192,3 +195,4 @@ class Timeline:
         self.steps.append(Step(self.steps_done, batches, now, sum(phases), phases, waited))
         self._seconds[:] = _NO_WAITING
         self._waited = self._before_backward = None
+        self._has_forward_mark = False

@@ -46,13 +46,3 @@ def test_what_follows_a_method_also_follows_its_exception():
     with pytest.raises(TypeError):
         root.owner.method()
     assert calls == ["in", "out"]
-
-
-def test_a_patched_method_equals_the_original():
-    owner = Owner()
-    original = owner.method
-    append_to_result(ExitStack(), owner, "!")
-    assert owner.method("v") == "v!"
-    assert owner.method == original
-    assert not owner.method != original  # noqa: SIM202
-    assert hash(owner.method) == hash(original)

@@ -88,8 +88,16 @@ def next_on_the_loader(run, train):
         yield
 
 
+def wrapped_anew_for_each_batch(run, train):
+    source = batches()
+    for _ in range(STEPS):
+        for _ in range(ACCUMULATE):
+            train(next(run.train(source)))
+        yield
+
+
 def all_batches_first(run, train):
-    source = iter(run.train(batches()))
+    source = run.train(batches())
     for _ in range(STEPS):
         for batch in [next(source) for _ in range(ACCUMULATE)]:
             train(batch)
@@ -112,6 +120,7 @@ def a_turn_for_each_batch(run, train):
         steps_counted_by_anything,
         next_batch_fetched_before_backward,
         next_on_the_loader,
+        wrapped_anew_for_each_batch,
         all_batches_first,
         a_turn_for_each_batch,
     ],
