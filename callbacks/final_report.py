@@ -36,7 +36,7 @@ def _write_report(folder: RunFolder, run_id: str) -> str | None:
         # A test run leaves the report of the training before it in place.
         if shown == run_id or not folder.exists(_REPORT):
             record = read_run(folder, shown)
-            page, _ = render(record, record.analysis, record.run_id)
+            page, _ = render(record, record.analysis, record.run_id, thrifty=True)
             folder.claim(_REPORT)
             folder.write_bytes(_REPORT, page.encode())
         hint = f" (open {_REPORT})" if shown == run_id else ""

@@ -1,11 +1,14 @@
-"""What every page embeds: our own templates, styles and scripts, and plotly.js."""
+"""What a page embeds: our own templates, styles and scripts, and plotly.js."""
 
 import base64
 import functools
+import re
 from importlib.util import find_spec
 from pathlib import Path
 
 from isal import igzip
+
+_CHART_SCRIPTS = ("drawing.js", "pointer.js", "run_charts.js", "window_charts.js")
 
 
 def source(name: str) -> str:
@@ -18,9 +21,19 @@ def pack(content: bytes) -> str:
 
 
 @functools.cache
-def plotly_packed() -> str:
-    """Read from the installed package, which is slow to import. Unpacked, it alone is near 5 MB."""
+def chart_scripts_packed() -> str:
+    code = "\n".join(['"use strict";', *map(source, _CHART_SCRIPTS)])
+    return pack(re.sub(r"(?m)^\s*(//.*\n)?", "", code).encode())
+
+
+def plotly_file() -> Path:
+    """Found without importing the package, which is slow."""
     spec = find_spec("plotly")
     if spec is None or spec.origin is None:
         raise FileNotFoundError("the report needs the package plotly: pip install plotly")
-    return pack(Path(spec.origin).with_name("package_data").joinpath("plotly.min.js").read_bytes())
+    return Path(spec.origin).absolute().with_name("package_data") / "plotly.min.js"
+
+
+@functools.cache
+def plotly_packed() -> str:
+    return pack(plotly_file().read_bytes())

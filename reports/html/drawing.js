@@ -1,21 +1,45 @@
-// What the charts share: colours from the style sheet, units, and plotly's layout.
+// What the charts share. A chart is a function from its data and the reader's choices to
+//   traces, shape: what plotly draws;
+//   legend: [name, colour] pairs, which the page sets as text, so that they wrap and cover nothing;
+//   describe: from a place under the pointer to the lines that tell what is there.
 
-const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-const COLOURS = new Map(Object.entries({
-  data: "red", forward: "sky", backward: "blue", optimizer: "green", "waiting for other ranks": "orange",
-  validation: "purple", test: "purple", predict: "purple", checkpoint: "yellow",
-  compute: "blue", transfer: "green", wait: "orange", unmatched: "purple",
-}));
-const colourName = (part) => COLOURS.get(part) ?? "grey";
+const CHARTS = {};
+const PLOT_OPTIONS = {
+  displaylogo: false, showTips: false, doubleClick: "reset",
+  modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]],
+};
+
+function drawChart(chart, data) {
+  if (!chart.clientWidth) return;
+  const pressed = all(".choice [aria-pressed=true]", chart.parentNode);
+  const choices = Object.fromEntries(pressed.map((button) => [button.parentNode.dataset.choice, button.value]));
+  const profile = chart.closest(".window");
+  const own = profile ? data.windows[profile.dataset.window] : data;
+  const { traces, shape, legend = [], describe } = CHARTS[chart.dataset.chart](own, { ...choices, isNarrow: chart.clientWidth < 500 });
+  chart.previousElementSibling.replaceChildren(...legend.map(([name, shade]) => {
+    const entry = element("span", name);
+    entry.style.setProperty("--shade", shade);
+    return entry;
+  }));
+  if (!chart.describe) followPointer(chart);
+  chart.describe = describe;
+  chart.style.height = `${shape.height}px`;
+  Plotly.react(chart, traces, { ...shape, width: chart.clientWidth }, PLOT_OPTIONS);
+}
+
+const element = (tag, textContent) => Object.assign(document.createElement(tag), { textContent });
+const css = (name) => getComputedStyle(root).getPropertyValue(`--${name}`).trim();
 const colour = (part) => css(colourName(part));
-const colourScale = (name) => css(name).split(",").map((shade, at, all) => [at / (all.length - 1), shade.trim()]);
+const colourScale = (name) => css(name).split(",").map((shade, at, shades) => [at / (shades.length - 1), shade.trim()]);
 
 // plotly reads tags and links in its labels, and names from a trace must stay text.
 const plain = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-const wrapped = (text) => (text.match(/\S.{0,69}(?=\s|$)|\S{70}/g) ?? []).map(plain).join("<br>");
 
 const largest = (values) => values.reduce((most, value) => Math.max(most, value ?? 0), 0);
-const short = (value) => Number(value.toPrecision(3)).toLocaleString("en-US", { maximumSignificantDigits: 3 });
+const least = (items, measure) => items.reduce((best, item) => (measure(item) < measure(best) ? item : best), items[0]);
+const twice = (values) => values.flatMap((value) => [value, value]);
+const count = (value) => value.toLocaleString("en-US");
+const short = (value) => value.toLocaleString("en-US", { maximumSignificantDigits: 3 });
 
 const TIME = [[1e6, "s"], [1e3, "ms"], [1, "µs"]];
 const SIZE = [[1e12, "TB"], [1e9, "GB"], [1e6, "MB"], [1e3, "kB"], [1, "B"]];
@@ -33,51 +57,24 @@ function axis(more) {
 
 const titled = (text) => ({ text, standoff: 8, font: { size: 12 } });
 
+// Labels at every second, fourth or eighth place, so that there are `most` at most.
+function sparseTicks(labels, most) {
+  const every = 2 ** Math.max(0, Math.ceil(Math.log2(labels.length / most)));
+  const tickvals = [...labels.keys()].filter((at) => at % every === 0);
+  return { tickvals, ticktext: tickvals.map((at) => labels[at]), tickangle: 0, showgrid: false };
+}
+
 function layout(height, more) {
   return {
     height,
-    margin: { l: 8, r: 8, t: 30, b: 8 },
+    margin: { l: 8, r: 16, t: 24, b: 8 },
     paper_bgcolor: css("card"),
     plot_bgcolor: css("card"),
     font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: css("muted") },
-    showlegend: true,
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal", itemdoubleclick: false },
-    hoverlabel: { bgcolor: css("card"), bordercolor: css("muted"), font: { color: css("text") }, align: "left" },
-    hovermode: "closest",
+    showlegend: false,
+    hovermode: false,
+    uirevision: "keeps the reader's zoom",
     modebar: { bgcolor: css("card"), color: css("grey"), activecolor: css("text") },
     ...more,
   };
-}
-
-function heatmap({ rows, columns, cells, units, scale, across, down, describe }) {
-  const top = largest(cells.flat());
-  const [size, unit] = unitOf(top, units);
-  const trace = {
-    type: "heatmap",
-    x: columns,
-    y: rows,
-    z: cells.map((row) => row.map((value) => (value === null ? null : value / size))),
-    zmin: 0,
-    zmax: top / size || 1,
-    hovertext: cells.map((row, y) => row.map((value, x) => (value === null ? "" : describe(y, x)))),
-    hoverinfo: "text",
-    hoverongaps: false,
-    xgap: columns.length > 32 ? 0 : 2,
-    ygap: rows.length > 32 ? 0 : 2,
-    colorscale: colourScale(scale),
-    colorbar: { thickness: 10, outlinewidth: 0, ticksuffix: ` ${unit}`, ypad: 0, exponentformat: "none" },
-  };
-  const ranks = (labels, text, most, more) => {
-    const every = 2 ** Math.max(0, Math.ceil(Math.log2(labels.length / most)));
-    const tickvals = labels.filter((_, at) => at % every === 0);
-    const ticktext = tickvals.map((label) => label.split("-")[0]);
-    return axis({ type: "category", title: titled(text), showgrid: false, ticks: "", tickvals, ticktext, ...more });
-  };
-  return [[trace], layout(Math.min(130 + 36 * rows.length, 400), {
-    margin: { l: 8, r: 8, t: 8, b: 8 },
-    showlegend: false,
-    plot_bgcolor: css("soft"),
-    xaxis: ranks(columns, across, columns.length > 16 ? 8 : 16, { range: [-0.5, columns.length - 0.5], tickangle: 0 }),
-    yaxis: ranks(rows, down, 16, { range: [rows.length - 0.5, -0.5] }),
-  })];
 }

@@ -6,6 +6,9 @@ from typing import Any, Literal
 from ...common.formatting import duration, micros, rank_list
 from ...formats.analysis import Window
 from ...formats.events import FindingEvent, FindingKind, Loss
+from ...formats.job import REDONE, RESTARTS, STALLS, Attempt
+from ...formats.progress import Goodput
+from ...runtime.progress.goodput import checkpoint_advice
 from ..load.job_health import Condition
 from ..load.run_record import RunRecord
 from .episodes import Episode
@@ -14,6 +17,8 @@ from .window_view import label
 
 Level = Literal["critical", "warning", "note", "good"]
 _LEVELS: tuple[Level, ...] = ("critical", "warning", "good", "note")
+_MOST_ENDINGS = 3
+_LEAST_RESTART_COST = 0.05
 _MOST_ALERTS = 5
 _CRASH = "Crash"
 _HOLDING_UP: tuple[FindingKind, ...] = ("straggler", "imbalance", "pauses")
@@ -23,6 +28,7 @@ _ALERTS: dict[Any, tuple[str, str]] = {
     "imbalance": ("Imbalance", "The ranks have unequal work"),
     "pauses": ("Pauses", "Training keeps pausing"),
     "slowdown": ("Slowdown", "The whole job slowed down{phase}"),
+    "memory": ("Memory", "Rank {rank}'s memory grows steadily"),
     "data_bound": ("Input pipeline", "The job mostly waits for data"),
 }
 
@@ -38,6 +44,7 @@ class Card:
     advice: list[str] = field(default_factory=list)
     cost: float = 0.0  # as a share of the time; it orders findings of one level
     saving: str = ""
+    stall: Episode | None = None  # the one whose stacks it links to
 
 
 def findings(
@@ -50,7 +57,9 @@ def findings(
     seen = record.of_kind(*_HOLDING_UP) if record else []
     found = [_of_window(window, seen) for window in windows[:1]]
     if record and outcome:
-        found[:0] = _of_run(record, outcome, episodes)
+        found[:0] = _of_run(record, outcome, [each for each in episodes if not each.attempt])
+        if record.job and record.attempts[1:]:
+            found.append(_of_job(record.attempts, record.job.goodput, episodes))
         if all(each.level in ("good", "note") for each in found):
             found.insert(0, _uneventful(record, outcome))
     if not found:
@@ -110,6 +119,32 @@ def _of_run(record: RunRecord, outcome: Condition, episodes: list[Episode]) -> l
     return found + alerts[:_MOST_ALERTS]
 
 
+def _of_job(attempts: list[Attempt], goodput: Goodput, episodes: list[Episode]) -> Card:
+    """What the earlier attempts add. A job that was only requeued, at little cost, gets a note."""
+    earlier = attempts[:-1]
+    stalled = [episode for episode in episodes if episode.attempt]
+    stalls = max(sum(attempt.stalls for attempt in earlier), len(stalled))
+    lost = sum(goodput.seconds.get(part, 0) for part in (RESTARTS, REDONE))
+    lost += sum(attempt.seconds.get(STALLS, 0) for attempt in earlier)
+    cost = lost / (goodput.wall_seconds or 1)
+    went_wrong = stalls or any(each.ending not in ("interrupted", "retried") for each in earlier)
+    endings = [
+        f"attempt {number} ended at step {each.last_step:,}: {each.ending}"
+        + (f" ({each.cause})" if each.cause else "")
+        for number, each in enumerate(earlier, 1)
+    ]
+    counted = f"{stalls:,} stall{'s' * (stalls > 1)} came before this attempt" if stalls else ""
+    return Card(
+        "warning" if went_wrong or cost >= _LEAST_RESTART_COST else "note",
+        "Job",
+        f"The job took {len(attempts):,} attempts, and its goodput is {goodput.share:.0%}",
+        _sentences(counted, *endings[-_MOST_ENDINGS:]),
+        _sentences(checkpoint_advice(goodput) or ""),
+        cost,
+        stall=max(stalled, key=lambda each: (not each.recovered, each.until), default=None),
+    )
+
+
 def _of_crash(crashes: list[FindingEvent]) -> Card:
     """Ranks' deaths follow from the first."""
     event = crashes[0]
@@ -123,6 +158,10 @@ def _bad_ending(record: RunRecord, outcome: Condition) -> Card | None:
     if outcome == "failed":
         advice = "The job's own log has the exception or signal that ended it."
         return Card("critical", "Run", f"The run failed{where}", advice=[advice])
+    if outcome == "interrupted":
+        signal = record.attempts[-1].signal if record.attempts else None
+        why = f"{signal or 'A signal or the scheduler'} ended it before its last step."
+        return Card("warning", "Run", f"The run was interrupted{where}", [why], cost=1.0)
     if outcome not in ("dead", "silent", "frozen"):
         return None
     if outcome == "dead":
@@ -157,8 +196,13 @@ def _recovered(episodes: list[Episode], wall: float | None) -> Card:
 
 def _blamed(episode: Episode, ongoing: bool = False) -> str:
     culprits = episode.report.culprits if episode.report else ()
+    cause: str | None = episode.report.cause if episode.report else None
     verb = ("have stalled" if culprits[1:] else "has stalled") if ongoing else "stalled"
     who = f"{_capitalised(rank_list(culprits))} {verb} the job" if culprits else f"The job {verb}"
+    if cause == "device":
+        who = f"The device{'s' * bool(culprits[1:])} of {rank_list(culprits)} {verb} the job"
+    elif cause == "link":
+        who = f"A link between two ranks {verb} the job"
     return who + _at(episode.train_step)
 
 
@@ -166,7 +210,7 @@ def _of_stall(level: Level, headline: str, episode: Episode) -> Card:
     event = episode.finding
     evidence = _sentences(event.headline, event.evidence) or _sentences(event.message)
     advice = _sentences(event.advice or (episode.report.advice if episode.report else ""))
-    return Card(level, "Stall", headline, evidence, advice)
+    return Card(level, "Stall", headline, evidence, advice, stall=episode)
 
 
 def _of_alert(event: FindingEvent) -> Card:
@@ -182,10 +226,11 @@ def _of_alert(event: FindingEvent) -> Card:
 
 def _uneventful(record: RunRecord, outcome: Condition) -> Card:
     wall = wall_seconds(record)
+    what = f"Attempt {len(record.attempts):,}" if record.attempts[1:] else "The run"
     if outcome == "finished":
-        headline = "The run finished" + ("" if wall is None else f" in {duration(wall)}")
+        headline = f"{what} finished" + ("" if wall is None else f" in {duration(wall)}")
     else:
-        headline = f"The run is still going{_at(last_step(record))}"
+        headline = f"{what} is still going{_at(last_step(record))}"
     return Card("good", "Run", f"{headline}, with no stall, straggler or slowdown reported")
 
 

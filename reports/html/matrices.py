@@ -3,11 +3,13 @@
 from collections import defaultdict
 from typing import Any
 
+from ...common.formatting import rank_list
 from ...common.grouping import group_by
 from ...formats.analysis import Link, Window
 
 MOST_CELLS = 64
 MOST_CAUSES = 16
+LEAST_COMPARED_BYTES = 100_000  # The time of less is mostly latency.
 
 
 class _Axis:
@@ -59,21 +61,25 @@ def link_matrices(window: Window) -> dict[str, dict[str, Any]]:
     by_kind = group_by(window.links, lambda link: link.kind)
     ends = [end for link in window.links for end in (link.source, link.target)]
     axis = _Axis([rank.rank for rank in window.ranks] + ends)
-    return {kind: _link_matrix(by_kind[kind], axis) for kind in sorted(by_kind)}
+    missing = set(window.missing_ranks)
+    return {kind: _link_matrix(by_kind[kind], axis, missing) for kind in sorted(by_kind)}
 
 
-def _link_matrix(links: list[Link], axis: _Axis) -> dict[str, Any]:
+def _link_matrix(links: list[Link], axis: _Axis, missing: set[int]) -> dict[str, Any]:
     """A shared cell has the sum of its bytes, and the bandwidth of its slowest link."""
     size = len(axis.labels)
     sent: list[list[int | None]] = [[None] * size for _ in range(size)]
     rates: list[list[float | None]] = [[None] * size for _ in range(size)]
     slow = set()
+    remarks: dict[tuple[int, int], str | None] = {}
     for link in links:
         row, column = axis.place(link.source), axis.place(link.target)
         sent[row][column] = (sent[row][column] or 0) + link.bytes
-        if link.gbps is not None:
-            lowest = rates[row][column]
+        lowest, why_not = rates[row][column], _why_no_bandwidth(link, missing)
+        if link.gbps is not None and why_not is None:
+            remarks[row, column] = None
             rates[row][column] = link.gbps if lowest is None else min(lowest, link.gbps)
+        remarks.setdefault((row, column), why_not)
         if link.slow:
             slow.add((row, column))
     return {
@@ -82,4 +88,13 @@ def _link_matrix(links: list[Link], axis: _Axis) -> dict[str, Any]:
         "bytes": sent,
         "gbps": rates,
         "slow": sorted(slow),
+        "remarks": [(*cell, remark) for cell, remark in remarks.items() if remark],
     }
+
+
+def _why_no_bandwidth(link: Link, missing: set[int]) -> str | None:
+    if link.kind == "modelled" and (untraced := missing & {link.source, link.target}):
+        return f"no bandwidth without a trace of {rank_list(untraced)}"
+    if link.bytes < LEAST_COMPARED_BYTES and not link.slow:
+        return "too little was sent to tell a bandwidth"
+    return None if link.gbps else "no large message was timed at both ends"

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from ...common.formatting import duration, micros
 from ...formats.analysis import Window
 from ...formats.events import PaceEvent, PauseEvent
-from ..load.job_health import Condition, condition
+from ...runtime.progress.text import rounded
 from ..load.run_record import RunRecord
-from .episodes import Episode
+from .episodes import Episode, stall_totals
 from .step_chart import joined, stretches, usual_step
+from .usage_charts import usual_rates
 
 _LEAST_SHARE = 0.01
 _MOST_SHORT_SECTIONS = 10
@@ -27,18 +28,6 @@ class Share(NamedTuple):
     seconds: float
     percent: float
     per_step: float | None
-
-
-def outcome(record: RunRecord) -> Condition | None:
-    """None where no monitor watched the run."""
-    if record.end:
-        return "finished" if record.end.state == "finished" else "failed"
-    if record.progress and record.stamp:
-        quiet = record.read_at - record.stamp.time
-        return condition(record.progress, record.stamp, record.was_alive, quiet)
-    if record.start:
-        return "running" if record.was_alive else "dead"
-    return None
 
 
 def last_step(record: RunRecord) -> int | None:
@@ -64,12 +53,16 @@ def facts(record: RunRecord | None, windows: list[Window]) -> list[str]:
     start = record.start if record else None
     window = windows[-1] if windows else None
     size = (start and start.world_size) or (window and window.world_size)
+    ranks = size and (f"{size:,} ranks" if size > 1 else "1 rank")
+    if window and window.missing_ranks:
+        traced = len(window.ranks)
+        ranks = f"{ranks}, {traced:,} traced" if start else f"{traced:,} of {ranks} traced"
     found = [
         start and start.stage,
         start and start.framework,
-        size and (f"{size:,} ranks" if size > 1 else "1 rank"),
+        ranks,
         window and window.backend,
-        window and window.device.upper(),
+        window and {"unknown": None}.get(window.device, window.device.upper()),
         start and start.host,
         start and time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(start.time)),
     ]
@@ -77,11 +70,10 @@ def facts(record: RunRecord | None, windows: list[Window]) -> list[str]:
 
 
 def tiles(record: RunRecord | None, episodes: list[Episode], windows: list[Window]) -> list[Tile]:
-    """A few figures. `windows` has the most telling one first."""
-    found = _run_tiles(record, episodes) if record and record.start else []
-    if windows:
-        found += _window_tiles(windows[0], alone=not found)
-    return found
+    """A few figures: the run's, or else those of the first window, which is the most telling."""
+    if record and record.start:
+        return _run_tiles(record, episodes)
+    return _window_tiles(windows[0]) if windows else []
 
 
 def time_spent(record: RunRecord) -> list[Share]:
@@ -118,32 +110,42 @@ def _run_tiles(record: RunRecord, episodes: list[Episode]) -> list[Tile]:
     if progress and progress.stage != "fit":
         name, done, total = "Batches", progress.step, progress.steps
     found = [] if done is None else [Tile(name, f"{done:,}", f"of {total:,}" if total else "")]
-    if (wall := wall_seconds(record)) is not None:
+    goodput = record.job.goodput if record.job else None
+    wall, attempts = wall_seconds(record), goodput.attempts if goodput else 1
+    if goodput and attempts > 1:
+        found.append(Tile("Job time", duration(goodput.wall_seconds), f"in {attempts:,} attempts"))
+    elif wall is not None:
         share = end.productive_share if end else None
         productive = "" if share is None else f"{share:.0%} productive"
         found.append(Tile("Wall time", duration(wall), productive))
+    if goodput:
+        lost = "restarts" if attempts > 1 else "start-up"
+        found.append(Tile("Goodput", f"{goodput.share:.0%}", f"counting {lost}"))
     if paced := stretches(record):
         slowest = f"slowest {duration(joined(paced).slowest_seconds)}"
         found.append(Tile("Usual step", duration(usual_step(paced)), slowest))
-    lost = f"{duration(sum(each.seconds for each in episodes))} in all" if episodes else ""
-    return [*found, Tile("Stalls", f"{len(episodes):,}", lost)]
+    for name, rate in usual_rates(record).items():
+        found.append(Tile(f"{name.capitalize()}/s", rounded(rate), "usually, all ranks"))
+    count, seconds = stall_totals(record, episodes)
+    return [*found, Tile("Stalls", f"{count:,}", f"{duration(seconds)} in all" * bool(count))]
 
 
-def _window_tiles(window: Window, alone: bool) -> list[Tile]:
-    ranks = window.ranks
-    whole = sum(rank.duration_us for rank in ranks)
-    found = []
-    if alone and window.step_us is not None:
+def _window_tiles(window: Window) -> list[Tile]:
+    """As ranges: a mean would hide the straggler, and be less than what the others lose to it."""
+    ranks, found = [rank for rank in window.ranks if rank.duration_us > 0], []
+    if window.step_us is not None:
         found.append(Tile("Step", micros(window.step_us), "mean over ranks and steps"))
-    if whole <= 0:
-        return found
-    if alone and all(rank.compute_us is not None for rank in ranks):
-        compute = sum(rank.compute_us or 0 for rank in ranks)
-        found.append(Tile("Compute", f"{compute / whole:.0%}", "of profiled time"))
-    if alone and any(rank.collectives for rank in ranks):
-        exposed = sum(rank.exposed_us for rank in ranks)
-        found.append(Tile("Communication", f"{exposed / whole:.0%}", "with no compute beside it"))
-    if any(rank.exposed_wait_us is not None for rank in ranks):
-        waiting = sum(rank.exposed_wait_us or 0 for rank in ranks)
-        found.append(Tile("Waiting for ranks", f"{waiting / whole:.0%}", "of profiled time"))
+    parts = {
+        "Compute": [rank.compute_us for rank in ranks],
+        "Exposed communication": [rank.exposed_us if rank.collectives else None for rank in ranks],
+        "Exposed wait": [rank.exposed_wait_us for rank in ranks],
+    }
+    for name, times in parts.items():
+        pairs = zip(times, ranks, strict=True)
+        if shares := [us / rank.duration_us for us, rank in pairs if us is not None]:
+            low, high = (f"{100 * end(shares):.0f}" for end in (min, max))
+            if low == high:
+                found.append(Tile(name, f"{high}%", "of the time"))
+            else:
+                found.append(Tile(name, f"{low}\N{EN DASH}{high}%", "of the time, by rank"))
     return found

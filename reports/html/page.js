@@ -1,57 +1,54 @@
-// The page's behaviour: unpacking, the theme, sorting, and the reader's choices.
+// What works without the charts: the theme, printing, sorting, links and the reader's choices.
 
 const root = document.documentElement;
+const byId = (id) => document.getElementById(id);
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
-const PLOT_OPTIONS = {
-  responsive: true, displaylogo: false, showTips: false, doubleClick: "reset",
-  modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]],
-};
-let chartData = null;
-let drawings = 0;
+const COLOURS = new Map(Object.entries({
+  data: "red", forward: "sky", backward: "blue", optimizer: "green", "waiting for other ranks": "orange",
+  validation: "purple", test: "purple", predict: "purple", checkpoint: "yellow",
+  compute: "blue", transfer: "green", wait: "orange", unmatched: "purple",
+}));
+const colourName = (part) => COLOURS.get(part) ?? "grey";
+const printMedia = matchMedia("print");
+let isPrinting = false;
+let draw = () => {};
 
 async function unpack(id) {
-  const text = atob(document.getElementById(id).textContent);
+  const text = atob(byId(id).textContent);
   const bytes = new Uint8Array(text.length);
   for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
 }
 
-async function drawChart(chart) {
-  const pressed = all(".choice [aria-pressed=true]", chart.parentNode);
-  const choices = Object.fromEntries(pressed.map((button) => [button.parentNode.dataset.choice, button.value]));
-  const profile = chart.closest(".window");
-  const data = profile ? chartData.windows[profile.dataset.window] : chartData.steps;
-  const [traces, shape] = CHARTS[chart.dataset.chart](data, choices);
-  chart.style.height = `${shape.height}px`;
-  await Plotly.newPlot(chart, traces, shape, PLOT_OPTIONS);
-}
-
-async function draw(within = document) {
-  if (!chartData) return;
-  root.dataset.charts = "drawing";
-  drawings += 1;
-  for (const chart of all(".chart", within)) {
-    if (chart.closest("[hidden]")) continue;
-    await drawChart(chart);
+async function loadCharts() {
+  if (!byId("plotly")) return "drawn";
+  // A short run's page has no plotly.js of its own, and finds one only where it was written.
+  if (byId("plotly").src && !window.Plotly) return "missing";
+  for (const id of window.Plotly ? ["chart-code"] : ["plotly", "chart-code"]) {
+    document.head.append(Object.assign(document.createElement("script"), { textContent: await unpack(id) }));
+  }
+  const data = JSON.parse(await unpack("chart-data"));
+  draw = (within = document) => all(".chart", within).forEach((chart) => drawChart(chart, data));
+  for (const chart of all(".chart")) {
+    drawChart(chart, data);
     await new Promise((resume) => setTimeout(resume)); // Show this chart before starting the next.
   }
-  drawings -= 1;
-  if (drawings === 0) root.dataset.charts = "drawn";
-}
-
-async function loadCharts() {
-  if (!document.getElementById("plotly")) {
-    root.dataset.charts = "drawn";
-    return;
-  }
-  const [library, data] = await Promise.all([unpack("plotly"), unpack("chart-data")]);
-  document.head.append(Object.assign(document.createElement("script"), { textContent: library }));
-  chartData = JSON.parse(data);
-  await draw();
+  return "drawn";
 }
 
 function setTheme(isDark) {
   root.dataset.theme = isDark ? "dark" : "light";
+  draw();
+}
+
+// The browser prints the charts as they are, so they get paper's colours and width beforehand.
+function setPaper() {
+  const isPaper = isPrinting || printMedia.matches;
+  if (isPaper === root.hasAttribute("data-paper")) return;
+  root.toggleAttribute("data-paper", isPaper);
+  for (const folded of all(isPaper ? "details.prints:not([open])" : "details[data-unfolded]")) {
+    folded.open = folded.toggleAttribute("data-unfolded", isPaper);
+  }
   draw();
 }
 
@@ -72,9 +69,18 @@ function sortBy(heading) {
 }
 
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
-setTheme(prefersDark.matches);
-prefersDark.addEventListener("change", () => setTheme(prefersDark.matches));
-document.getElementById("theme").addEventListener("click", () => setTheme(root.dataset.theme !== "dark"));
+let wasDark = prefersDark.matches;
+setTheme(wasDark);
+prefersDark.addEventListener("change", () => {
+  // Printing turns this setting to light and back, which must not undo the reader's own choice.
+  if (!root.hasAttribute("data-paper") && prefersDark.matches !== wasDark) setTheme(wasDark = prefersDark.matches);
+});
+byId("theme").addEventListener("click", () => setTheme(root.dataset.theme !== "dark"));
+addEventListener("beforeprint", () => { isPrinting = true; setPaper(); });
+addEventListener("afterprint", () => { isPrinting = false; setPaper(); });
+printMedia.addEventListener("change", setPaper);
+setPaper();
+addEventListener("resize", () => all(".chart").some((chart) => chart.layout?.width !== chart.clientWidth && chart.clientWidth) && draw());
 
 all("[data-phase]").forEach((bar) => { bar.style.background = `var(--${colourName(bar.dataset.phase)})`; });
 all(".sortable th").forEach((heading) => heading.addEventListener("click", () => sortBy(heading)));
@@ -82,20 +88,19 @@ all(".choice button").forEach((button) => button.addEventListener("click", () =>
   all("button", button.parentNode).forEach((each) => each.setAttribute("aria-pressed", each === button));
   draw(button.closest(".card"));
 }));
-document.getElementById("window")?.addEventListener("change", ({ target }) => {
+byId("window")?.addEventListener("change", ({ target }) => {
   all(".window").forEach((each) => { each.hidden = each.dataset.window !== target.value; });
-  draw(document.getElementById("profile"));
+  draw(byId("profile"));
 });
-// In a notebook's frame, following the link would load the notebook's own address.
-all("nav a").forEach((link) => link.addEventListener("click", (event) => {
+// In a notebook's frame, following a link would load the notebook's own address.
+all("a[href^='#']").forEach((link) => link.addEventListener("click", (event) => {
   event.preventDefault();
-  document.querySelector(link.getAttribute("href")).scrollIntoView();
+  const target = byId(link.getAttribute("href").slice(1));
+  for (let part = target; part; part = part.parentElement) if (part.matches("details")) part.open = true;
+  target.scrollIntoView();
 }));
 
 loadCharts().catch((error) => {
-  root.dataset.charts = "failed";
-  Object.assign(document.getElementById("chart-fault"), {
-    hidden: false,
-    textContent: `The charts could not be drawn (${error}). They need a browser from 2023 or later.`,
-  });
-});
+  byId("chart-fault").textContent = `The charts could not be drawn (${error}). They need a browser from 2023 or later.`;
+  return "failed";
+}).then((state) => { root.dataset.charts = state; });

@@ -1,6 +1,7 @@
 """Fills the templates. Words and tables are plain HTML; the browser draws the charts."""
 
 import functools
+import shlex
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,27 +13,35 @@ from ...common import formatting
 from ...formats.analysis import Analysis
 from ...formats.version import FORMAT, VERSION
 from ..load.run_record import RunRecord
-from .assets import pack, plotly_packed, source
-from .episodes import stall_episodes
+from .assets import chart_scripts_packed, pack, plotly_file, plotly_packed, source
+from .episodes import earlier_episodes, stall_episodes, stall_totals
 from .findings import findings
-from .overview import facts, outcome, tiles, time_spent
+from .job_view import JobView
+from .overview import facts, tiles, time_spent, wall_seconds
 from .stall_view import rank_rows, stall_views
 from .step_chart import step_chart
+from .usage_charts import usage_charts
 from .window_view import WindowView, choose_windows
 
 MOST_BYTES = 4_900_000
+SHORT_SECONDS = 600.0  # A sweep makes hundreds of such runs, and plotly.js takes 2 MB of a page.
 _MOST_NOTES = 20
 
 
-def render(record: RunRecord | None, analysis: Analysis | None, title: str) -> tuple[str, str]:
-    """The page and its headline."""
+def render(
+    record: RunRecord | None, analysis: Analysis | None, title: str, thrifty: bool = False
+) -> tuple[str, str]:
+    """The page and its headline. If `thrifty`, a short run's borrows the installed plotly.js."""
     windows = analysis.windows if analysis else []
-    episodes = stall_episodes(record) if record else []
-    ended = outcome(record) if record else None
+    own = stall_episodes(record) if record else []
+    episodes = [*earlier_episodes(record), *own] if record else []
+    ended = record.condition if record else None
     chosen = choose_windows(windows)
     found = findings(record, ended, episodes, chosen)
-    steps = step_chart(record, episodes) if record else None
+    steps = step_chart(record, own) if record else None
+    usage = usage_charts(record) if record else None
     views = [WindowView(window, windows.index(window)) for window in chosen]
+    borrows = thrifty and record is not None and not episodes and _is_short(record)
     content: dict[str, Any] = {
         "title": title,
         "outcome": ended,
@@ -40,18 +49,24 @@ def render(record: RunRecord | None, analysis: Analysis | None, title: str) -> t
         "facts": facts(record, windows),
         "tiles": tiles(record, episodes, chosen),
         "several_ranks": bool(record and record.start and (record.start.world_size or 1) > 1),
+        "job": JobView(record.attempts, record.job.goodput) if record and record.job else None,
         "steps": steps,
+        "usage": usage,
         "time_spent": time_spent(record) if record else [],
         "ranks": rank_rows(record.ranks) if record else None,
-        "stall_count": len(episodes),
+        "stall_count": stall_totals(record, episodes)[0] if record else 0,
         "dumps": record.stack_dumps if record else {},
         "window_count": len(windows),
         "notes": _notes(record, analysis),
+        "plotly_address": plotly_file().as_uri() if borrows else None,
+        "folder": shlex.quote(record.folder.location) if record else None,
     }
-    stalls = stall_views(episodes)
+    named = [card.stall for card in found if card.stall]
+    stalls = stall_views(episodes, named)
     while True:
         shown = sorted(views, key=lambda view: view.number)
-        data = {"steps": steps, "windows": {view.number: view.charts for view in shown}}
+        charts = {view.number: view.charts for view in shown}
+        data = {"steps": steps, "usage": usage, "windows": charts}
         page = _template().render(
             content,
             stalls=stalls,
@@ -61,9 +76,19 @@ def render(record: RunRecord | None, analysis: Analysis | None, title: str) -> t
         )
         # A file name that is not UTF-8 reaches us as surrogates.
         encoded = page.encode(errors="replace")
-        if len(encoded) <= MOST_BYTES or max(len(views), len(stalls)) <= 1:
+        fewer = views[: (len(views) + 1) // 2], stalls[: max((len(stalls) + 1) // 2, len(named))]
+        if len(encoded) <= MOST_BYTES or fewer == (views, stalls):
             return encoded.decode(), found[0].headline
-        views, stalls = views[: (len(views) + 1) // 2], stalls[len(stalls) // 2 :]
+        views, stalls = fewer
+
+
+def _is_short(record: RunRecord) -> bool:
+    times = [event.time for event in record.events]
+    seconds = record.job.goodput.wall_seconds if record.job and record.job.attempts[1:] else 0
+    return (
+        max(seconds, wall_seconds(record) or 0, times[-1] - times[0] if times else 0)
+        < SHORT_SECONDS
+    )
 
 
 def _notes(record: RunRecord | None, analysis: Analysis | None) -> list[str]:
@@ -116,6 +141,10 @@ def _template() -> jinja2.Template:
         clock=lambda seconds: time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds)),
     )
     environment.globals.update(
-        source=source, plotly=plotly_packed, version=VERSION, format_number=FORMAT
+        source=source,
+        plotly=plotly_packed,
+        chart_scripts=chart_scripts_packed,
+        version=VERSION,
+        format_number=FORMAT,
     )
     return environment.get_template("report.html.j2")

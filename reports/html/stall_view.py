@@ -12,6 +12,17 @@ from .episodes import Episode
 _MOST_ROWS = 12
 _MOST_STACKS = 8
 _MOST_FRAMES = 60
+_CAUSES = {
+    "hang": "a rank hung",
+    "device": "a device stopped",
+    "frozen": "a rank stopped answering",
+    "left": "a rank left the loop",
+    "mismatch": "the ranks' collectives differ",
+    "late": "a rank was late",
+    "link": "a link failed, and no rank is at fault",
+    "collective": "a collective never ended, and no rank is at fault",
+    "unknown": "no culprit was found",
+}
 _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]|[/\\]lib[/\\]python\d|^<frozen")
 
 
@@ -49,17 +60,18 @@ class StallView:
     def __init__(self, episode: Episode, is_open: bool) -> None:
         self.episode, self.is_open = episode, is_open
         report = episode.report
+        self.cause = _CAUSES.get(report.cause, "") if report else ""
         rows = _rows(report) if report else []
         self.rows = rows[:_MOST_ROWS]
         self.stacks = [StackView(s, report) for s in report.stacks[:_MOST_STACKS]] if report else []
         self.is_cut = len(rows) > _MOST_ROWS or bool(report and report.stacks[_MOST_STACKS:])
 
 
-def stall_views(episodes: list[Episode]) -> list[StallView]:
-    """The newest stalls, oldest first."""
-    newest = episodes[-MOST_STALL_REPORTS:]
-    worst = max(newest, key=lambda each: (not each.recovered, each.seconds), default=None)
-    return [StallView(episode, is_open=episode is worst) for episode in newest]
+def stall_views(episodes: list[Episode], named: list[Episode]) -> list[StallView]:
+    """The stalls that findings name, of which the first is open, and then the newest."""
+    chosen = {episode.anchor: episode for episode in (*named, *reversed(episodes))}
+    shown = list(chosen.values())[:MOST_STALL_REPORTS]
+    return [StallView(episode, is_open=episode is shown[0]) for episode in shown]
 
 
 def rank_rows(ranks: list[RankPace]) -> dict[str, Any] | None:
@@ -75,6 +87,6 @@ def _rows(report: StallReport) -> list[Row]:
     for state in report.ranks:
         blamed = state.rank in culprits
         where = (state.phase, state.train_step, state.line, state.collective, state.worker)
-        key = (blamed, state.activity, state.note, *where)
+        key = (blamed, state.activity, state.note, getattr(state, "offence", None), *where)
         rows.setdefault(key, Row([], state, blamed)).ranks.append(state.rank)
     return sorted(rows.values(), key=lambda row: (not row.is_culprit, -len(row.ranks)))

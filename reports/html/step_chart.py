@@ -10,15 +10,19 @@ from ...formats.events import PaceEvent, PauseEvent, WindowEvent
 from ...runtime.steps.phases import WAITING
 from ..load.run_record import RunRecord
 from .episodes import Episode
+from .window_view import steps_label
 
 MOST_POINTS = 1_000
 MOST_MARKS = 100  # of each kind
 
 
 class ChartMark(NamedTuple):
-    first: int
-    last: int
-    text: str
+    """Step n lies around n on the axis, and the moment after it at n + 0.5."""
+
+    start: float
+    end: float
+    where: str
+    what: str
 
 
 def stretches(record: RunRecord) -> list[PaceEvent]:
@@ -84,20 +88,30 @@ def _top(points: list[PaceEvent]) -> float:
 
 
 def _marks(record: RunRecord, episodes: list[Episode]) -> dict[str, list[ChartMark]]:
-    def at(step: int | None, text: str) -> ChartMark:
-        return ChartMark(step or 0, step or 0, text[:300])
+    def in_step(step: int | None, what: str) -> ChartMark:
+        return ChartMark(step or 0, step or 0, f"step {step or 0:,}", what[:300])
 
-    alerts = record.of_kind("straggler", "imbalance", "pauses", "slowdown", "data_bound", "slow")
-    windows = [event.steps for event in record.of_type(WindowEvent) if event.steps]
+    def of_window(steps: list[int]) -> ChartMark:
+        where = (
+            f"steps {steps[0] + 1:,} to {steps[-1] + 1:,}"
+            if steps[1:]
+            else f"step {steps[0] + 1:,}"
+        )
+        what = f"the profile of {steps_label(steps)}, as the profiler counts from 0"
+        return ChartMark(steps[0] + 0.5, steps[-1] + 1.5, where, what)
+
+    alerts = record.of_kind(
+        "straggler", "imbalance", "pauses", "slowdown", "data_bound", "slow", "memory", "crash"
+    )
     marks = {
-        "stall": [at(each.train_step, f"stall, {duration(each.seconds)}") for each in episodes],
-        "alert": [at(event.train_step, event.message) for event in alerts],
-        "profile": [ChartMark(steps[0], steps[-1] + 1, "profile window") for steps in windows],
+        "stall": [in_step(e.train_step, f"a stall of {duration(e.seconds)}") for e in episodes],
+        "alert": [in_step(event.train_step, event.message) for event in alerts],
+        "profile": [of_window(event.steps) for event in record.of_type(WindowEvent) if event.steps],
         **{kind: [] for kind in ("validation", "checkpoint", "section")},
     }
     for pause in record.of_type(PauseEvent):
-        text = f"{pause.phase or pause.kind}, {duration(pause.seconds)}"
-        marks[pause.kind].append(at(pause.train_step, text))
+        step, what = pause.train_step, f"{pause.phase or pause.kind}, {duration(pause.seconds)}"
+        marks[pause.kind].append(ChartMark(step + 0.5, step + 0.5, f"after step {step:,}", what))
     return marks
 
 
@@ -106,6 +120,6 @@ def _thinned(marks: list[ChartMark]) -> list[ChartMark]:
     kept = []
     for at in range(0, len(marks), size):
         first, *rest = marks[at : at + size]
-        more = f" (and {len(rest):,} more up to step {rest[-1].last:,})" if rest else ""
-        kept.append(first._replace(text=first.text + more))
+        more = f" (and {len(rest):,} more up to step {int(rest[-1].end):,})" if rest else ""
+        kept.append(first._replace(what=first.what + more))
     return kept

@@ -4,16 +4,15 @@ from typing import Any
 
 import msgspec
 
-from ...formats.analysis import RankResult, StepTimeline, Window
-from .matrices import link_matrices, wait_matrix
+from ...formats.analysis import OperationResult, RankResult, Window
+from .matrices import LEAST_COMPARED_BYTES, link_matrices, wait_matrix
+from .timeline_rows import timeline_chart
 
 MOST_WINDOWS = 8
 _MOST_RANK_ROWS = 64
 _MOST_OPERATIONS = 200
 _MOST_SLOW_LINKS = 10
 _MOST_METADATA = 30
-_MOST_BARS = 20_000
-_MOST_NAME = 160
 
 
 class WindowView:
@@ -36,12 +35,23 @@ class WindowView:
             "ranks": _rank_bars(window.ranks),
             "waits": wait_matrix(window),
             "links": link_matrices(window),
-            "timeline": _timeline(window.timeline) if window.timeline else None,
+            "timeline": timeline_chart(window.timeline) if window.timeline else None,
         }
+
+    @property
+    def has_small_calls(self) -> bool:
+        return any(map(self.is_latency_bound, self.operations))
+
+    @staticmethod
+    def is_latency_bound(row: OperationResult) -> bool:
+        return bool(row.algorithm_gbps) and (row.bytes or 0) < LEAST_COMPARED_BYTES * row.calls
 
 
 def label(window: Window) -> str:
-    steps = window.steps
+    return steps_label(window.steps)
+
+
+def steps_label(steps: list[int]) -> str:
     if not steps:
         return "the whole trace"
     return f"step {steps[0]:,}" if len(steps) == 1 else f"steps {steps[0]:,} to {steps[-1]:,}"
@@ -73,18 +83,3 @@ def _rank_bars(ranks: list[RankResult]) -> dict[str, Any]:
     rounded = {name: [round(time, 1) for time in times] for name, times in parts.items()}
     used = {name: times for name, times in rounded.items() if any(times)}
     return {"rank": [rank.rank for rank in ranks], "parts": used}
-
-
-def _timeline(timeline: StepTimeline) -> dict[str, Any] | None:
-    if not any(lane.spans for lane in timeline.lanes):
-        return None
-    names: dict[str, int] = {}
-    most = max(_MOST_BARS // len(timeline.lanes), 1)
-    lanes = []
-    for lane in timeline.lanes:
-        bars = []
-        for span in sorted(lane.spans, key=lambda span: -span.duration_us)[:most]:
-            name = names.setdefault(span.name[:_MOST_NAME], len(names))
-            bars.append((span.kind, name, round(span.start_us, 1), round(span.duration_us, 1)))
-        lanes.append({"rank": lane.rank, "bars": bars})
-    return {"duration": timeline.duration_us, "lanes": lanes, "names": list(names)}

@@ -186,6 +186,14 @@ def read_run(folder: RunFolder, run_id: str | None = None) -> RunRecord:
     return record
 
 
+def read_stalls(folder: RunFolder, run_id: str) -> RunRecord:
+    """Only a run's events and stall reports. It has no events if it is not in this folder."""
+    record = RunRecord(folder, run_id)
+    _add_events(record)
+    _add_stall_reports(record)
+    return record
+
+
 def _trained(folder: RunFolder, run_id: str) -> bool:
     start = read_start(folder, run_id)
     # Only a monitor writes `start`. A profiler alone writes a log only if the run trains.

@@ -1,10 +1,13 @@
 import threading
+import time
 
+import msgspec
 import pytest
 
+from stepwatch._cli import main
 from stepwatch.callbacks import final_report
 from stepwatch.callbacks.final_report import leave_run
-from stepwatch.formats.events import EndEvent, StartEvent
+from stepwatch.formats.events import EndEvent, FindingEvent, PaceEvent, StartEvent
 from stepwatch.formats.run_folder import RunFolder
 from tests.runtime.test_run import joined
 from tests.support.waiting import wait_until
@@ -83,3 +86,24 @@ def test_a_disk_that_hangs_does_not_hold_the_job(folder, log, monkeypatch):
     finally:
         released.set()
         wait_until(lambda: all(each.name != "stepwatch-files" for each in threading.enumerate()))
+
+
+@pytest.mark.parametrize(
+    ("events", "is_small"),
+    [
+        ([EndEvent(state="finished", wall_seconds=300.0)], True),
+        ([EndEvent(state="failed", wall_seconds=3.0)], True),
+        ([EndEvent(state="finished", wall_seconds=700.0)], False),
+        ([FindingEvent(kind="stall", seconds=30.0)], False),
+    ],
+)
+def test_only_a_long_or_stalled_run_pays_for_its_own_plotly(folder, events, is_small, no_faults):
+    run, member = joined(folder)
+    pace = PaceEvent(train_step=9, steps=9, step_seconds=0.1)
+    for event in (StartEvent(stage="fit"), pace, *events):
+        run.output(str(folder)).record(msgspec.structs.replace(event, time=time.time()))
+    leave_run(run, member)
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    assert ("file:" in page, len(page) < 40_000) == (is_small, is_small)
+    assert main(["report", str(folder)]) == 0
+    assert "file:" not in (folder / "report.html").read_text(encoding="utf-8")

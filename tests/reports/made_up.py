@@ -2,11 +2,16 @@
 
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
 from stepwatch.formats import analysis as results
+from stepwatch.formats.job import JOB_FILE, Attempt, Job
 from stepwatch.formats.progress import Progress
 from stepwatch.formats.stall_report import Collective, Frame, RankState, Stack, StallReport
+from stepwatch.runtime.progress.goodput import goodput_of
 
 BEGAN = 1_700_000_000.0
 RUN = "20231114-221320-000aaaa"
@@ -15,9 +20,9 @@ PHASES = {"data": 0.1, "forward": 0.3, "backward": 0.5, "optimizer": 0.07, "othe
 
 
 class MadeUpRun:
-    def __init__(self, folder, run_id=RUN, stage="fit", ranks=2, host="elsewhere", **start):
+    def __init__(self, folder, run_id=RUN, stage="fit", ranks=2, host="elsewhere", at=0.0, **start):
         self.folder, self.id, self.stage, self.ranks = Path(folder), run_id, stage, ranks
-        self.now, self.step = 0.0, 0
+        self.began, self.now, self.step = at, at, 0
         start = {"framework": "lightning", "world_size": ranks, "host": host, "pid": 1, **start}
         self.event("start", stage=stage, rank=0, **start)
 
@@ -51,7 +56,7 @@ class MadeUpRun:
         self.now += seconds
         self.event(kind, train_step=self.step, seconds=seconds)
 
-    def stall(self, seconds=48.0, culprit=1, recovers=True, code="time.sleep(60)"):
+    def stall(self, seconds=48.0, culprit=1, recovers=True, code="time.sleep(60)", **verdict):
         """Every rank raises it after 30 s, as in a real job."""
         self.now += 30
         step = self.step
@@ -59,10 +64,11 @@ class MadeUpRun:
             message = f"STALL on rank {rank}: 30 s in backward at step {step}"
             self.event("stall", rank, train_step=step, seconds=30.0, message=message)
         self.now += 1
-        report = self._stall_report(culprit, code)
+        report = replace(self._stall_report(culprit, code), **verdict)
         number = len(list(self.folder.glob(f"stalls/{self.id}-*.json"))) + 1
-        self.write(f"stalls/{self.id}-{number}.json", **report.to_dict())
-        self.event("culprit", culprit, train_step=step, ranks=[culprit], message=report.message)
+        self.write(file := f"stalls/{self.id}-{number}.json", **report.to_dict())
+        said = {"ranks": report.culprits, "message": report.message, "report": file}
+        self.event("culprit", culprit, train_step=step, **said)
         self.now += seconds - 31
         for rank in range(self.ranks if recovers else 0):
             self.event("recovered", rank, train_step=step, seconds=seconds, message="RECOVERED")
@@ -80,7 +86,7 @@ class MadeUpRun:
                 "state": state,
                 "stage": self.stage,
                 "run_id": self.id,
-                "elapsed_seconds": self.now,
+                "elapsed_seconds": self.now - self.began,
                 "step_seconds": 0.1,
                 **fields,
             }
@@ -103,9 +109,46 @@ class MadeUpRun:
         analysis = results.Analysis(windows=list(windows))
         (self.folder / "analysis.json").write_bytes(analysis.to_json())
 
+    def usage(self, leaking=None, device=True):
+        """Memory is level, but for the host memory of the rank that is `leaking`."""
+        host = [2000 + 10 * (rank % 7) for rank in range(self.ranks)]
+        if leaking is not None:
+            host[leaking] += round(30 * self.now**0.5)
+        self.event(
+            "usage",
+            train_step=self.step,
+            samples_per_second=640.0,
+            tokens_per_second=1.3e6,
+            host_mb=host,
+            device_mb=[40_000 + rank for rank in range(self.ranks * device)],
+        )
+
+    def attempt(self, ending, earlier=(), first_step=0, stalled=0.0, **fields):
+        """Write job.json with this run as the last attempt, and return all of them."""
+        lasted = self.now - self.began
+        seconds = {"start-up": 5.0, "checkpoints": 1.0, "stalls": stalled}
+        own = Attempt(
+            run_id=self.id,
+            folder=str(self.folder),
+            began=BEGAN + self.began - 5,
+            ended=BEGAN + self.now,
+            ending=ending,
+            first_step=first_step,
+            last_step=self.step,
+            seconds={**seconds, "work": lasted - stalled - 1},
+            checkpoints=2,
+            stalls=int(stalled > 0),
+            **fields,
+        )
+        attempts = [*earlier, own]
+        job = Job(run_id=self.id, goodput=goodput_of(attempts), attempts=attempts)
+        (self.folder / JOB_FILE).write_bytes(msgspec.json.encode(job))
+        return attempts
+
     def end(self, state="finished", **fields):
         self.beat(state, total=self.step or 1)
-        self.event("end", state=state, wall_seconds=self.now, productive_share=0.9, **fields)
+        wall = self.now - self.began
+        self.event("end", state=state, wall_seconds=wall, productive_share=0.9, **fields)
 
     def _stall_report(self, culprit, code):
         loop = [Frame("/usr/lib/python3.11/site-packages/loops.py", n, "run") for n in range(20)]
@@ -244,6 +287,27 @@ def _lane(rank, wait, name, rng):
     return results.Lane(rank=rank, spans=spans)
 
 
+def restarted_job(folder_of, ranks=2):
+    """Two attempts are aborted in stalls, at steps 550 and 850, and the third is still open.
+
+    `folder_of` gives a run id its folder. Return the third run and the attempts before it.
+    """
+    attempts, now = [], 0.0
+    for number, (first, last) in enumerate([(0, 550), (300, 850), (600, 1000)]):
+        run_id = f"20231114-22{number}000-000aaaa"
+        run = MadeUpRun(folder_of(run_id), run_id, ranks=ranks, at=now)
+        run.step = first
+        while run.step < last:
+            run.train(50)
+            run.usage(leaking=1)
+        if number == 2:
+            return run, attempts
+        run.stall(60, culprit=number, recovers=False, code=f"wait_in_attempt({number + 1})")
+        cause = f"STALL culprit: rank {number}"
+        attempts = run.attempt("aborted", attempts, first, stalled=60, cause=cause)
+        now = run.now + 25
+
+
 def long_run(folder, ranks, steps, stretches, windows=1):
     """A job with a straggler, a slowdown, two stalls, validations, checkpoints and profiles."""
     rng, run, late = random.Random(0), MadeUpRun(folder, ranks=ranks), ranks * 2 // 3
@@ -254,6 +318,7 @@ def long_run(folder, ranks, steps, stretches, windows=1):
         run.train(steps // stretches, seconds, seconds * rng.uniform(1.05, 1.3))
         if at % (stretches // 20) == 0:
             run.pause("validation", 0.0002 * steps)
+            run.usage(leaking=ranks // 3)
         if at % (stretches // 5) == 0:
             run.pause("checkpoint", 0.0001 * steps)
         if at in (stretches // 3, stretches // 2):

@@ -136,4 +136,6 @@ def test_real_traces_that_lack_things_still_give_a_page(real_traces):
     for name in ("no-rank", "one-process-nccl", "schema-2021", "gloo-rank-34-of-300"):
         page = report(real_traces / f"single/{name}.json.gz")
         assert "Compute, transfer and wait" in text_of(page)
-        assert "Waiting for ranks" not in text_of(page), "it was not measured"
+        assert "Exposed wait" not in text_of(page).partition("Compute, transfer")[0], (
+            "it was not measured"
+        )

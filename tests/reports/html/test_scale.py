@@ -38,7 +38,7 @@ def test_thinning_keeps_peaks_and_weighs_means(tmp_path):
     assert steps["slowest"].count(77.0) == 1
     assert steps["top"] < 1, "one hang must not flatten the chart"
     assert len(steps["marks"]["validation"]) == 100
-    assert "19 more" in steps["marks"]["validation"][0][2]
+    assert "19 more" in steps["marks"]["validation"][0][3]
 
 
 def test_shared_cells_lose_no_bytes_no_waiting_and_no_slow_link():
