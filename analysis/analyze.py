@@ -1,19 +1,19 @@
 """Traces in, results out."""
 
-import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from contextlib import closing
+from itertools import chain
 
 from ..common.errors import InputError
 from ..common.formatting import printable
 from ..common.locations import Locations
-from ..common.secrets import url_without_credentials, without_credentials
+from ..common.secrets import without_credentials
 from ..formats.analysis import Analysis, Unreadable
 from .analyze_window import analyze_window
 from .group_traces import split_windows
 from .metrics.machine import ProbeSource, add_machine_share, load_probe
-from .readers.discovery import find_traces
+from .readers.discovery import FoundTraces, open_traces
 from .summary import RankSummary
 from .workers import read_all
 
@@ -27,7 +27,7 @@ def analyze(
     progress: Callable[[int, int], object] | None = None,
     probe: ProbeSource | None = None,
 ) -> Analysis:
-    """Analyse the PyTorch profiler traces in files, folders or fsspec URLs.
+    """Analyse the profiler traces in files, folders, archives or fsspec URLs.
 
     Args:
         paths: One path or several. Folders are searched to any depth.
@@ -43,26 +43,35 @@ def analyze(
     if executor is not None and not callable(getattr(executor, "submit", None)):
         raise TypeError(f"executor must be a concurrent.futures.Executor or None, not {executor!r}")
     machine = None if probe is None else load_probe(probe)
-    files = find_traces(paths)
-    # A worker elsewhere has another working directory.
-    files = list(dict.fromkeys(each if "://" in each else os.path.abspath(each) for each in files))
-    summaries, unreadable = [], []
-    if progress:
-        progress(0, len(files))
-    with closing(read_all(files, executor)) as outcomes:  # Ends the workers on Ctrl-C too.
-        for done, outcome in enumerate(outcomes, 1):
-            outcome.path = url_without_credentials(outcome.path)
-            if isinstance(outcome, Unreadable):
-                outcome.reason = without_credentials(outcome.reason)
-                unreadable.append(outcome)
-            else:
-                summaries.append(outcome)
-            if progress:
-                progress(done, len(files))
+    with open_traces(paths) as found:
+        summaries, unreadable = _read(found, executor, progress or (lambda *_: None))
     analysis = analyze_summaries(summaries, unreadable)
     if machine is not None:
         add_machine_share(analysis, machine)
     return analysis
+
+
+def _read(
+    found: FoundTraces, executor: Executor | None, progress: Callable[[int, int], object]
+) -> tuple[list[RankSummary], list[Unreadable]]:
+    summaries = []
+    unreadable = [Unreadable(path=name, reason=why) for name, why in found.damage.items()]
+    progress(0, len(found.names))
+    # The caller's executor may be on other machines, which cannot see what was unpacked here.
+    theirs = [path for path in found.names if executor and path not in found.unpacked]
+    ours = [path for path in found.names if not executor or path in found.unpacked]
+    # Closing ends the workers, on Ctrl-C too.
+    with closing(read_all(theirs, executor)) as there, closing(read_all(ours, None)) as here:
+        for done, (path, outcome) in enumerate(chain(there, here), 1):
+            if isinstance(outcome, Unreadable):
+                reason = without_credentials(outcome.reason)
+                unreadable.append(Unreadable(path=found.names[path], reason=reason))
+            else:
+                for summary in outcome:
+                    summary.path = found.names[path]
+                    summaries.append(summary)
+            progress(done, len(found.names))
+    return summaries, unreadable
 
 
 def analyze_summaries(

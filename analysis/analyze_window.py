@@ -5,15 +5,25 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..formats.analysis import RankResult, RankStepResult, StepResult, Straggler, Verdict, Window
+from ..formats.analysis import (
+    Device,
+    RankResult,
+    RankStepResult,
+    StepResult,
+    Straggler,
+    Verdict,
+    Window,
+)
 from .arrays import split_by, sum_by
+from .diagnosis.imbalance import find_imbalance
 from .diagnosis.notes import window_notes
 from .diagnosis.straggler import find_straggler
 from .diagnosis.straggler_activity import doing_instead
 from .diagnosis.verdict import Diagnosis
+from .matching.by_behaviour import with_inferred_collectives
 from .matching.match import Matching, match
 from .metrics.blame import Blame, assign_blame, wait_matrix
-from .metrics.links import measured_links, modelled_links
+from .metrics.links import measured_links, modelled_links, profiled_links
 from .metrics.split import Split
 from .metrics.timeline import build_timeline
 from .metrics.times import Fields, RankTime, mean_times
@@ -23,6 +33,7 @@ from .summary import RankSummary
 
 def analyze_window(summaries: Sequence[RankSummary]) -> Window:
     """`summaries` is one item of `split_windows`."""
+    summaries, inferred = with_inferred_collectives(summaries)
     matching = match(summaries)
     calls, split = matching.calls, Split(matching)
     times = {r: RankTime(each, matching.shifts[r], split) for r, each in calls.summaries.items()}
@@ -31,7 +42,11 @@ def analyze_window(summaries: Sequence[RankSummary]) -> Window:
     steps, rank_steps = _steps(split, blame, times)
 
     straggler = None
-    if lateness := find_straggler(split, blame, times):
+    lateness, imbalance = find_straggler(split, blame, times), find_imbalance(split, times)
+    stage = imbalance.stage
+    if lateness and stage and len(stage.ranks) > 1 and lateness.rank in stage.ranks:
+        lateness = None  # Its whole stage is as late as it is.
+    if lateness:
         late = next(each for each in ranks if each.rank == lateness.rank)
         straggler = Straggler(
             rank=late.rank,
@@ -45,26 +60,28 @@ def analyze_window(summaries: Sequence[RankSummary]) -> Window:
 
     table = TrafficTable(split)
     slow_groups = table.slow_groups()
-    links, slow_links = measured_links(split)
-    links += modelled_links(table, slow_groups)
-    kernels = any(each.compute_source == "kernels" for each in summaries)
+    links, slow_links = profiled_links(calls)
+    if not links:
+        links, slow_links = measured_links(split)
+        links += modelled_links(table, slow_groups)
     missing = [rank for rank in range(calls.world_size) if rank not in times]
     window = Window(
         steps=[step.step for step in steps],
         world_size=calls.world_size,
         missing_ranks=missing,
-        warnings=window_notes(matching, split, missing),
+        warnings=window_notes(matching, split, missing, inferred),
         straggler=straggler,
         ranks=ranks,
         verdict=Verdict(kind="unknown", headline=""),
         run_id=summaries[0].run_id,
         backend=summaries[0].backend,
-        device="gpu" if kernels or not calls.on_host.all() else "cpu",
+        device=_device(matching),
         duration_us=round(max(time.end for time in times.values()), 3),
         step_us=round(sum(each.duration_us for each in steps) / len(steps), 3) if steps else None,
         transfer_is_upper_bound=bool(
             missing
             or calls.lingers.any()
+            or any(group.size is None for group in calls.groups)
             or ((split.ranks > 1) & (split.ranks < split.members)).any()
         ),
         step_results=steps,
@@ -75,11 +92,18 @@ def analyze_window(summaries: Sequence[RankSummary]) -> Window:
         waits=wait_matrix(split, blame),
         links=sorted(links, key=lambda link: (link.source, link.target, link.kind)),
         timeline=build_timeline(split, times, steps, lateness.rank if lateness else None),
+        inferred_kernels=inferred,
         metadata=summaries[0].metadata.metadata if summaries[0].metadata else {},
     )
     by_name = {calls.groups[group].name: lost for group, lost in slow_groups.items()}
-    window.verdict = Diagnosis(window, split, times, lateness, by_name, slow_links).verdict()
+    diagnosis = Diagnosis(window, split, times, lateness, by_name, slow_links, imbalance)
+    window.verdict = diagnosis.verdict()
     return window
+
+
+def _device(matching: Matching) -> Device:
+    named = (each.device for each in matching.calls.summaries.values() if each.device != "cpu")
+    return next(named, "cpu" if matching.calls.on_host.all() else "gpu")
 
 
 def _ranks(

@@ -11,10 +11,12 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
+from ..formats.analysis import Device as Device
 from ..formats.trace import TraceMetadata
 from .intervals import Intervals, join, no_intervals
 
 POINT_TO_POINT = frozenset({"send", "recv", "send_recv"})
+LEAST_TELLING_KERNELS = 6  # Fewer calls of a kernel cannot show that it is a collective.
 SpanKind = Literal["host", "compute", "memory"]
 
 
@@ -68,14 +70,27 @@ class NamedSpan(msgspec.Struct, array_like=True, gc=False):
     end: float
 
 
+class MeasuredTraffic(msgspec.Struct, array_like=True, gc=False):
+    """What the profiler itself measured between two places in a group, over the whole trace."""
+
+    group: str
+    source: int
+    target: int  # Equal to `source` for local copies, which show this rank's own place.
+    transport: str
+    bytes: int
+    time: float
+
+
 class RankSummary(msgspec.Struct, kw_only=True):
     """One rank's trace, reduced to what the analysis across ranks needs."""
 
     path: str = ""
     rank: int | None = None  # None if neither the trace nor its file name says.
     world_size: int | None = None
+    least_world_size: int = 0  # What the trace implies, where it states no size.
     host: str | None = None
     backend: str | None = None
+    device: Device = "cpu"
     origin_ns: int = 0  # Since the epoch, if the trace says; subtract origins as integers.
     file_origin_us: float = 0.0  # The origin as the file's own `ts` would give it.
     duration: float = 0.0  # The end of the last event that was kept.
@@ -86,7 +101,13 @@ class RankSummary(msgspec.Struct, kw_only=True):
     # Why `collectives` must not be read as all of the communication, or None if it can be.
     unrecognised: str | None = None
     compute: Intervals = msgspec.field(default_factory=no_intervals)
-    compute_source: Literal["kernels", "operators"] | None = None  # None: not measured.
+    # With "totals" only the length of `compute` in each step is real. None: not measured.
+    compute_source: Literal["kernels", "operators", "totals"] | None = None
+    # The kernels within `compute` that may be collectives under a name that we don't know: each
+    # call's start and end, by name. And the other compute that runs at the same time as those.
+    unfamiliar_kernels: dict[str, Intervals] = {}
+    compute_beside_those: Intervals = msgspec.field(default_factory=no_intervals)
+    traffic: list[MeasuredTraffic] = []
     phases: dict[str, Intervals] = {}  # Host time in data, forward, backward and optimizer.
     # Validation, checkpoints and sections inside the steps, which our profiler did not record.
     left_out: Intervals = msgspec.field(default_factory=no_intervals)

@@ -14,10 +14,11 @@ from contextlib import suppress
 
 from ..common.errors import InputError
 from ..formats.analysis import Unreadable
-from .readers.reader import summarize
+from .readers.reader import reader_of
 from .summary import RankSummary
 
-Outcome = RankSummary | Unreadable
+Outcome = list[RankSummary] | Unreadable  # A file can hold several ranks.
+Read = tuple[str, Outcome]
 # How much JSON pays for starting one more process.
 BYTES_PER_FORK = 4 << 20
 BYTES_PER_INTERPRETER = 48 << 20
@@ -25,17 +26,17 @@ GZIP_RATIO = 15
 REMOTE_THREADS = 8
 
 
-def read(path: str) -> Outcome:
+def read(path: str) -> Read:
     """Whatever is wrong with one file must not cost the others."""
     try:
-        return summarize(path)
+        return path, reader_of(path).summarize(path)
     except InputError as error:
-        return Unreadable(path=path, reason=str(error).removeprefix(f"{path}: "))
+        return path, Unreadable(path=path, reason=str(error).removeprefix(f"{path}: "))
     except Exception as error:  # noqa: BLE001
-        return Unreadable(path=path, reason=f"could not be read: {error!r}")
+        return path, Unreadable(path=path, reason=f"could not be read: {error!r}")
 
 
-def read_all(paths: list[str], executor: Executor | None) -> Generator[Outcome, None, None]:
+def read_all(paths: list[str], executor: Executor | None) -> Generator[Read, None, None]:
     """Each path's outcome, as they finish."""
     can_start_python = sys.executable and not getattr(sys, "frozen", False)
     if executor is not None:
@@ -52,9 +53,7 @@ def read_all(paths: list[str], executor: Executor | None) -> Generator[Outcome, 
         yield from map(read, paths)
 
 
-def _through(
-    executor: Executor, task: Callable[[str], Outcome], paths: list[str]
-) -> Iterator[Outcome]:
+def _through(executor: Executor, task: Callable[[str], Read], paths: list[str]) -> Iterator[Read]:
     futures = [executor.submit(task, path) for path in paths]
     try:
         for future in as_completed(futures):
@@ -68,7 +67,9 @@ def _worth_starting(paths: list[str], bytes_each: int) -> int:
     total = 0
     for path in paths:
         with suppress(OSError):  # Reading the file will report the error.
-            total += os.path.getsize(path) * (GZIP_RATIO if path.endswith(".gz") else 1)
+            for file in [each.path for each in os.scandir(path)] if os.path.isdir(path) else [path]:
+                ratio = GZIP_RATIO if file.endswith((".gz", ".zst")) else 1
+                total += os.path.getsize(file) * ratio
     if (count := min(len(paths), total // bytes_each)) < 2:
         return count
     from ..common.cores import usable_cores  # Importing psutil would slow a small analysis.
@@ -84,7 +85,7 @@ def _can_fork() -> bool:
     return alone and not (module and module.current_process().daemon)
 
 
-def _in_forks(paths: list[str], count: int) -> Iterator[Outcome]:
+def _in_forks(paths: list[str], count: int) -> Iterator[Read]:
     from concurrent.futures import ProcessPoolExecutor
     from multiprocessing import get_context
 
@@ -94,22 +95,22 @@ def _in_forks(paths: list[str], count: int) -> Iterator[Outcome]:
         suppress(BrokenExecutor, OSError, NotImplementedError),
         ProcessPoolExecutor(count, get_context("fork")) as pool,
     ):
-        for outcome in _through(pool, read, paths):
-            del left[outcome.path]
-            yield outcome
+        for path, outcome in _through(pool, read, paths):
+            del left[path]
+            yield path, outcome
     yield from _in_side_processes(list(left), count)
 
 
-def _in_side_processes(paths: list[str], count: int) -> Iterator[Outcome]:
+def _in_side_processes(paths: list[str], count: int) -> Iterator[Read]:
     from ..common.side_process import SideProcess, SideProcessError
 
     sides: dict[int, SideProcess] = defaultdict(SideProcess)  # Each thread feeds one.
 
-    def ask(path: str) -> Outcome:
+    def ask(path: str) -> Read:
         try:
             return sides[threading.get_ident()].call(read, path)
         except SideProcessError as error:
-            return Unreadable(path=path, reason=f"could not be read: {error}")
+            return path, Unreadable(path=path, reason=f"could not be read: {error}")
 
     threads = ThreadPoolExecutor(count, "stepwatch-read")
     try:

@@ -16,6 +16,7 @@ from .version import FORMAT
 VerdictKind = Literal[
     "straggler", "slow_link", "communication", "uneven", "idle", "healthy", "unknown"
 ]
+Device = Literal["cpu", "gpu", "npu", "unknown"]
 BarKind = Literal["compute", "transfer", "wait", "unmatched", "host"]
 
 
@@ -47,6 +48,8 @@ class Verdict(msgspec.Struct, kw_only=True):
     saving_us_per_step: float | None = None  # the most that mending it could save
     saving_pct: float | None = None  # the same, as a share of a step
     advice: list[str] = []
+    cause: Literal["stage", "turns"] | None = None  # why the ranks are `uneven`, if that is known
+    ranks: list[int] = []  # the straggler, or the heavy stage's
 
 
 class Times(msgspec.Struct, kw_only=True):
@@ -164,10 +167,11 @@ class Link(msgspec.Struct, kw_only=True):
 
     source: int
     target: int
-    kind: Literal["measured", "modelled"]  # send/recv, or a collective's assumed pattern
+    kind: Literal["measured", "modelled"]  # modelled: a collective's assumed pattern
     bytes: int
     gbps: float | None
     slow: bool = False
+    transport: str | None = None  # such as HCCS or RDMA, where the profiler names it
 
 
 class Bar(msgspec.Struct, array_like=True):
@@ -207,7 +211,7 @@ class Window(msgspec.Struct, kw_only=True):
     verdict: Verdict
     run_id: str | None = None
     backend: str | None = None
-    device: Literal["cpu", "gpu"]  # whose time counts as compute
+    device: Device  # whose time counts as compute
     duration_us: float
     step_us: float | None  # the mean step
     transfer_is_upper_bound: bool  # some collectives were matched without all of their ranks
@@ -219,6 +223,7 @@ class Window(msgspec.Struct, kw_only=True):
     waits: list[Wait] = []  # sparse; in a large job, each rank's main causes
     links: list[Link] = []  # sparse
     timeline: StepTimeline | None = None
+    inferred_kernels: list[str] = []  # counted as communication for how they act across ranks
     metadata: dict[str, Any] = {}  # the user's, from the lowest rank's trace
 
 

@@ -1,9 +1,9 @@
 import logging
 import os
-from pathlib import Path
 
 import pytest
 
+from tests.support.needs import need_public_data
 from tests.support.ranks import QUIET_ENVIRONMENT
 
 os.environ.update(QUIET_ENVIRONMENT)
@@ -75,8 +75,4 @@ def without_reports(monkeypatch):
 
 @pytest.fixture(scope="session")
 def real_traces():
-    folder = os.environ.get("STEPWATCH_TRACES")
-    if not folder:
-        pytest.skip("STEPWATCH_TRACES does not name the folder of public traces")
-    assert Path(folder, "expected.json").is_file(), f"{folder} holds no expected.json"
-    return Path(folder)
+    return need_public_data("traces")

@@ -23,7 +23,7 @@ TOP_TO_BOTTOM = [
     "formats",
     "common",
 ]
-FRAMEWORKS = {"lightning", "pytorch_lightning", "keras", "transformers"}
+FRAMEWORKS = {"lightning", "pytorch_lightning", "keras", "transformers", "mindspore"}
 IN_EVERY_FRAMEWORK = {"TimeMonitor", "ScheduledProfiler", "DistProfiler"}
 SOURCES = [path for folder in TOP_TO_BOTTOM for path in sorted((ROOT / folder).rglob("*.py"))]
 

@@ -19,6 +19,11 @@ FOR_STRAGGLER = {
         'record Python stacks (level="full", or with_stack=True) to see the line',
     ],
 }
+FOR_SLOW_HOST = [
+    "look at its host: cores that it shares with loader workers or other processes, its CPU "
+    "affinity and NUMA node, and logging that only this rank does",
+    'record Python stacks (level="full", or with_stack=True) and compare it with another rank',
+]
 FOR_ANY_STRAGGLER = ["compare this rank with another on the timeline", _SLOW_MACHINE]
 FOR_SLOW_LINK = [
     "run `stepwatch probe` on these hosts to confirm it without the job",

@@ -13,7 +13,9 @@ from ..metrics.split import Split
 MOST_TRACE_NOTES = 20
 
 
-def window_notes(matching: Matching, split: Split, missing: list[int]) -> list[str]:
+def window_notes(
+    matching: Matching, split: Split, missing: list[int], inferred: list[str]
+) -> list[str]:
     notes = []
     if missing:
         effect = "transfer is an upper bound, and waiting a lower bound"
@@ -25,6 +27,13 @@ def window_notes(matching: Matching, split: Split, missing: list[int]) -> list[s
             f"the profiler started up to {micros(max(late.values()))} late on {rank_list(late)}: "
             "times are given as if all ranks had started together"
         )
+    notes += [
+        printable(
+            f"the kernel {name[:100]} is inferred to be communication: call after call it starts "
+            "apart on the ranks and ends together"
+        )
+        for name in inferred[:MOST_TRACE_NOTES]
+    ]
     notes += _lost_steps(split) + _lost_calls(split) + _undecided(split)
     return notes + _clocks(matching) + _of_traces(split)
 

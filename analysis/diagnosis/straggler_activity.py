@@ -62,7 +62,7 @@ def _places(time: RankTime) -> dict[str, float]:
     places[UNTRACED] = length(subtract(np.array([[time.start, time.end]]), time.traced()))
     # This is greater than a peer's if the rank's trace started later, but did not end later.
     places[EARLIER] = time.start - time.end
-    if time.summary.compute_source == "kernels":
+    if time.summary.compute_source in ("kernels", "totals"):
         places[KERNELS] = length(time.compute)
     return places
 

@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from ...common.formatting import byte_size, micros, printable, rank_list
 from ...formats.analysis import Straggler, Verdict, VerdictKind, Window
 from ..arrays import median
@@ -11,7 +13,11 @@ from ..metrics.links import Pair
 from ..metrics.split import Split
 from ..metrics.times import RankTime
 from . import advice
+from .cause_advice import FOR_HEAVY_STAGE, FOR_TURNS
+from .imbalance import WindowImbalance
 from .straggler import LEAST_LATENESS_ON_HOST_US, Lateness
+from .straggler_activity import EARLIER, KERNELS, LEAST_SHARE, UNTRACED
+from .thresholds import THRESHOLDS
 
 # A cause is worth a verdict once it takes this share of the time.
 SLOW_LINK_SHARE = 0.03
@@ -30,6 +36,7 @@ class Diagnosis:
     lateness: Lateness | None
     slow_groups: dict[str, float]  # The time lost, by name.
     slow_links: dict[Pair, float]
+    imbalance: WindowImbalance
 
     def verdict(self) -> Verdict:
         window, slow = self.window, self._slow_link()
@@ -40,6 +47,10 @@ class Diagnosis:
         else:
             found = [each for each in (self._uneven(), self._communication(), self._idle()) if each]
             worst = max(found, key=lambda each: each.saving_pct or 0, default=None)
+            stage = self._heavy_stage()
+            if stage and worst and worst.kind != "uneven":
+                stage = stage if (stage.saving_pct or 0) >= (worst.saving_pct or 0) else None
+            worst = stage or worst
             chosen = slow or self._unknown(worst) or worst or self._healthy()
         if window.missing_ranks:
             chosen.advice.insert(0 if chosen.kind != "straggler" else 1, advice.FOR_MISSING_RANKS)
@@ -85,6 +96,16 @@ class Diagnosis:
             named = len(doing) > 1 and event not in advice.FOR_STRAGGLER
             extra = f"instead it spent an extra {self._each_step(broad.time_us)} in {broad.name}"
             evidence.append(f"{extra}, mostly in {event}" if named else extra)
+        tips = advice.FOR_STRAGGLER.get(doing[0].name if doing else "", advice.FOR_ANY_STRAGGLER)
+        if idle := self._idle_device(straggler, lateness):
+            evidence.append(idle)
+            if not doing or doing[0].name not in ("data", UNTRACED, EARLIER):
+                tips = advice.FOR_SLOW_HOST
+        if (stage := self.imbalance.stage) and stage.ranks == [rank]:
+            evidence.append(
+                f"it is all of stage {stage.number}, so a heavier stage would look the same"
+            )
+            tips = [*tips, f"if its stage is the heavier, {FOR_HEAVY_STAGE}"]
         relayed = Counter[int]()
         for wait in self.window.waits:
             relayed[wait.cause] += round(wait.direct_us - wait.wait_us)
@@ -97,9 +118,44 @@ class Diagnosis:
             f"rank {rank}{host} holds up {rank_list(lateness.victims)} "
             f"by {self._each_step(lateness.held_us)}"
         )
-        tips = advice.FOR_STRAGGLER.get(doing[0].name if doing else "", advice.FOR_ANY_STRAGGLER)
         tips = [f"on rank {rank}, {tips[0]}", *tips[1:]]
-        return self._make("straggler", headline, evidence, lateness.saving_us, tips)
+        verdict = self._make("straggler", headline, evidence, lateness.saving_us, tips)
+        return replace(verdict, ranks=[rank])
+
+    def _idle_device(self, straggler: Straggler, lateness: Lateness) -> str | None:
+        """A device that idles while the others wait for it is waiting for its own host."""
+        ranks = {each.rank: each for each in self.window.ranks}
+        own, others = ranks[straggler.rank], [ranks[rank].idle_us for rank in lateness.victims]
+        on_device = any(each.name == KERNELS for each in straggler.doing)
+        if self.window.device == "cpu" or on_device or own.idle_us is None or None in others:
+            return None
+        usual = median([time or 0.0 for time in others])
+        if own.idle_us - usual < LEAST_SHARE * lateness.late_us:
+            return None
+        return (
+            f"it has an idle device, which waits for its host: {micros(own.idle_us)} of "
+            f"{micros(own.duration_us)}, against {micros(usual)} on the others"
+        )
+
+    def _heavy_stage(self) -> Verdict | None:
+        stage, steps = self.imbalance.stage, max(len(self.window.steps), 1)
+        if stage is None:
+            return None
+        lost = min(stage.lost_us, self._mean("exposed_wait_us"))
+        if not self._matters(lost, THRESHOLDS.imbalance.least_stage_cost):
+            return None
+        own, usual = micros(stage.work_us / steps), micros(stage.others_us / steps)
+        headline = (
+            f"stage {stage.number}, {rank_list(stage.ranks)}, works {own} against {usual}; "
+            f"costs {self._percent(lost)} of each step"
+        )
+        others = [each for each in self.window.ranks if each.rank not in stage.ranks]
+        wait = median([each.exposed_wait_us or 0.0 for each in others])
+        evidence = [f"the other stages wait {self._each_step(wait)} with nothing to compute"]
+        if len(stage.ranks) > 1:
+            evidence.append("all its ranks work about as long, so it is the heavier stage")
+        verdict = self._make("uneven", headline, evidence, lost, [FOR_HEAVY_STAGE])
+        return replace(verdict, cause="stage", ranks=stage.ranks)
 
     def _on_slow_link(self, lateness: Lateness) -> bool:
         lost = [time for pair, time in self.slow_links.items() if lateness.rank in pair]
@@ -147,6 +203,13 @@ class Diagnosis:
         evidence = [f"a rank waits {self._each_step(wait)} with nothing to compute"]
         evidence += [f"the main causes: {causes}"] if causes else []
         evidence += self._slow_host()
+        if (turns := min(self.imbalance.turns_us, wait)) > wait / 2:
+            headline = (
+                "ranks take turns, as their work differs from step to step; "
+                f"costs {self._percent(turns)} of each step"
+            )
+            tips = [FOR_TURNS, advice.FOR_UNEVEN[1]]
+            return replace(self._make("uneven", headline, evidence, turns, tips), cause="turns")
         share = self._percent(wait)
         headline = f"ranks wait for each other {share} of the time, but no one rank stands out"
         return self._make("uneven", headline, evidence, wait, advice.FOR_UNEVEN)
@@ -182,7 +245,7 @@ class Diagnosis:
     def _idle(self) -> Verdict | None:
         phases = [time.summary.phases for time in self.times.values()]
         data = median([length(each["data"]) if "data" in each else 0 for each in phases])
-        on_gpu = self.window.device == "gpu"
+        on_gpu = self.window.device != "cpu"
         # On a CPU, the time between operators is Python at work: only data loading is idle time.
         idle = self._mean("idle_us") if on_gpu else data
         if not self._matters(idle, IDLE_SHARE):
@@ -193,7 +256,7 @@ class Diagnosis:
             return self._make("idle", headline, loading, idle, [advice.LOADER])
         evidence = [f"for {self._each_step(idle)} it neither computes nor communicates", *loading]
         tips = [advice.LOADER] if loading else advice.FOR_IDLE
-        headline = f"the GPU is idle {self._percent(idle)} of the time"
+        headline = f"the {self.window.device.upper()} is idle {self._percent(idle)} of the time"
         return self._make("idle", headline, evidence, idle, tips)
 
     def _unknown(self, otherwise: Verdict | None) -> Verdict | None:
@@ -202,6 +265,9 @@ class Diagnosis:
             return doubt
         if any(rank.matched for rank in window.ranks):
             return None
+        if window.device == "unknown":
+            headline = "this trace is of a device whose work stepwatch cannot read"
+            return Verdict(kind="unknown", headline=headline, evidence=["only its host was read"])
         if any(rank.collectives for rank in window.ranks) and window.world_size > 1:
             headline = "waiting can't be told from transfer: no collective is in two of the traces"
             evidence = [

@@ -45,7 +45,7 @@ class Calls:
 
     def __init__(self, summaries: Sequence[RankSummary]) -> None:
         self.summaries = {each.rank or 0: each for each in summaries}
-        stated = (each.world_size or 0 for each in summaries)
+        stated = (each.world_size or each.least_world_size for each in summaries)
         self.world_size = max(max(self.summaries) + 1, *stated)
         self.records = records = [call for each in summaries for call in each.collectives]
         counts = [len(each.collectives) for each in summaries]
@@ -67,6 +67,9 @@ class Calls:
         self.operation, self.operations = _codes(call.operation for call in records)
         self.lane, self.lanes = _codes(call.lane for call in records)
         self.on_host = np.array([call.backend in HOST_BACKENDS for call in records], dtype=np.bool_)
+
+        # HCCL moves data only once all ends are there, so no sender or root leaves early.
+        self.handshakes = np.array([call.backend == "hccl" for call in records], dtype=np.bool_)
 
         self.paired = self.is_any(POINT_TO_POINT)
         # gloo starts to time a message once it is on its way, so it may have arrived by then.

@@ -10,13 +10,17 @@ from .calls import Calls
 from .replay import moved, replay
 
 TOGETHER_US = 10_000.0  # Ranks begin any step this far apart, with or without a profiler.
+# One step shows the ranks' usual lag only once, so there this share of it counts as together too.
+TOGETHER_IN_ONE_STEP = 0.15
 
 
 def start_together(calls: Calls, collective: Ints, shifts: dict[int, float]) -> dict[int, float]:
     """Move the calls, summaries and shifts in place. Return how late the late ranks started."""
     matched = np.bincount(collective)[collective] > 1
     late = _late_starts(calls, calls.all[matched], shifts)
-    if max(late.values(), default=0) <= TOGETHER_US:
+    steps = [each.steps for each in calls.summaries.values()]
+    only_step = min(own[0].end - own[0].start if len(own) == 1 else 0.0 for own in steps)
+    if max(late.values(), default=0) <= max(TOGETHER_US, TOGETHER_IN_ONE_STEP * only_step):
         return {}
     start, end, ranks = replay(calls, collective, late, {})
     if np.abs(end - start - calls.duration).max() <= TOGETHER_US:

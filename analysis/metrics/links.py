@@ -1,20 +1,25 @@
 """The communication matrix: bytes and bandwidth between pairs of ranks."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
+from ...common.grouping import group_by
 from ...formats.analysis import Link
 from ..arrays import labels, least_by, split_by
 from ..intervals import Floats, Ints
+from ..matching.calls import Calls
 from ..matching.messages import find_legs
+from ..summary import MeasuredTraffic
 from .split import Split
-from .traffic import LEAST_TELLING_BYTES, TrafficTable, gbps, time_lost
+from .traffic import LEAST_TELLING_BYTES, SLOW_SHARE, TrafficTable, gbps, time_lost
 
 # An all_to_all fills the whole matrix. Above this size only each rank's next peers are listed.
 LARGEST_FULL_EXCHANGE = 64
 NEXT_PEERS = 4
+LEAST_TELLING_TOTAL = 16 << 20  # A smaller sum may be all small messages, which measure latency.
 Pair = tuple[int, int]
 
 
@@ -44,6 +49,60 @@ def measured_links(split: Split) -> tuple[list[Link], dict[Pair, float]]:
     for link in links:
         link.slow = (link.source, link.target) in lost
     return links, lost
+
+
+def profiled_links(calls: Calls) -> tuple[list[Link], dict[Pair, float]]:
+    """Links that the profiler itself measured, and the time lost on each that is far slower."""
+    places = _ranks_by_place(calls)
+    seen: dict[tuple[str, Pair, str], MeasuredTraffic] = {}
+    for rank, summary in calls.summaries.items():
+        for each in summary.traffic:
+            ranks = summary.groups.get(each.group)
+            at = dict(enumerate(ranks)) if ranks else places[each.group]
+            if (
+                each.source != each.target
+                and each.bytes
+                and {each.source, each.target} <= at.keys()
+            ):
+                pair = at[each.source], at[each.target]
+                # Both ends can record one link. The sender's word counts.
+                if rank == pair[0] or (each.group, pair, each.transport) not in seen:
+                    seen[each.group, pair, each.transport] = each
+
+    lost: dict[Pair, float] = defaultdict(float)
+    telling = [key for key, each in seen.items() if each.bytes >= LEAST_TELLING_TOTAL and each.time]
+    for keys in group_by(telling, lambda key: (key[2], round(math.log2(seen[key].bytes)))).values():
+        usual = sorted(seen[key].bytes / seen[key].time for key in keys)[len(keys) // 2]
+        for key in keys:
+            if seen[key].bytes / seen[key].time < SLOW_SHARE * usual:
+                lost[key[1]] += seen[key].time - seen[key].bytes / usual
+    links = [
+        Link(
+            source=pair[0],
+            target=pair[1],
+            kind="measured",
+            bytes=(size := sum(seen[key].bytes for key in keys)),
+            gbps=gbps(size, sum(seen[key].time for key in keys)),
+            slow=pair in lost,
+            transport="+".join(sorted({key[2] for key in keys} - {""})) or None,
+        )
+        for pair, keys in group_by(seen, lambda key: key[1]).items()
+    ]
+    return links, lost
+
+
+def _ranks_by_place(calls: Calls) -> dict[str, dict[int, int]]:
+    """For groups whose members no trace lists: a rank's local copies show its own place."""
+    places: dict[str, dict[int, int]] = defaultdict(dict)
+    for rank, summary in calls.summaries.items():
+        for each in summary.traffic:
+            if each.source == each.target:
+                places[each.group][each.source] = rank
+    for group in calls.groups:
+        in_order = all(place == rank for place, rank in places[group.name].items())
+        if in_order and group.size == calls.world_size:
+            places[group.name] = {rank: rank for rank in range(calls.world_size)}
+    return places
 
 
 def modelled_links(table: TrafficTable, slow_groups: dict[int, float]) -> list[Link]:

@@ -34,8 +34,9 @@ class Split:
 
         self.synchronous: Flags = sum_by(collective, calls.synchronous.astype(np.int64)) > 0
         meets = self.synchronous[collective]
-        self.wait: Floats = np.where(meets, wait, loose_wait)
-        self.waited_for: Ints = np.where(meets, shortest[collective], latest)
+        together = meets | calls.handshakes
+        self.wait: Floats = np.where(together, wait, loose_wait)
+        self.waited_for: Ints = np.where(together, shortest[collective], latest)
         self.late_rank: Ints = calls.rank[self.waited_for]
         self.last: Ints = np.where(self.synchronous, shortest, least_by(collective, -calls.start))
         moving = calls.duration - self.wait

@@ -56,7 +56,8 @@ def _lane(split: Split, time: RankTime, view: Intervals) -> Lane:
         if high > low:
             spans.append(Bar(kind, name, low, round(high - low, 1)))
 
-    compute = coarsen(intersect(time.compute, view), MOST_COMPUTE_BARS)
+    placed = time.compute[: 0 if time.summary.compute_source == "totals" else None]
+    compute = coarsen(intersect(placed, view), MOST_COMPUTE_BARS)
     for name, (low, high) in zip(_names(time, compute), compute.tolist(), strict=True):
         add("compute", name, low, high)
     for phase in time.summary.phases:

@@ -43,7 +43,8 @@ class TrafficTable:
         for rows in split_by(self.all, self.operation, split.members):
             factor = bus_factor(split.operation_name(rows[0]), max(int(split.members[rows[0]]), 1))
             self.bus_size[rows] = split.size[rows] * factor
-        self.bus_size[np.array([each.in_doubt for each in split.calls.groups])[split.group]] = 0
+        unsure = np.array([each.in_doubt or each.size is None for each in split.calls.groups])
+        self.bus_size[unsure[split.group]] = 0
 
     def timed(self, rows: Ints) -> Ints:
         """The collectives that tell a bandwidth: the matched ones, or failing that, all."""

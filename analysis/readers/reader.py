@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from ..summary import RankSummary
+from .ascend import reader as ascend
 from .kineto import reader as kineto
 
 
@@ -16,15 +17,18 @@ class Reader(Protocol):
         `even_damaged` also asks for what merely looks like a trace, so that reading can report it.
         """
 
-    def summarize(self, path: str) -> RankSummary:
-        """Raise InputError, naming the trace, if it is unusable."""
+    def summarize(self, path: str) -> list[RankSummary]:
+        """One for each rank in the trace. Raise InputError, naming the trace, if it is unusable."""
 
-    def read_events(self, path: str) -> Iterator[list[dict[str, Any]]]:
-        """All events in Chrome's trace format, some thousands at a time, for Perfetto."""
+    def read_events(self, path: str, rank: int | None = None) -> Iterator[list[dict[str, Any]]]:
+        """All events in Chrome's trace format, some thousands at a time, for Perfetto.
+
+        `rank` picks one rank's from a trace that holds several.
+        """
 
 
 # Asked in this order. Kineto's reader takes any file of Chrome events, so it stays last.
-READERS: list[Reader] = [kineto]
+READERS: list[Reader] = [ascend, kineto]
 
 
 def trace_of(path: str, *, even_damaged: bool = False) -> str | None:
@@ -39,5 +43,6 @@ def reader_of(path: str) -> Reader:
 
 
 def summarize(path: str) -> RankSummary:
-    """Read the trace at a path or fsspec URL. Raise InputError, naming it, if it is unusable."""
-    return reader_of(str(path)).summarize(str(path))
+    """Read one rank's trace at a path or URL. Raise InputError, naming it, if it is unusable."""
+    (summary,) = reader_of(str(path)).summarize(str(path))
+    return summary

@@ -1,10 +1,12 @@
-"""A trace's text in chunks: from a path or an fsspec URL, plain or gzip, within limits."""
+"""A trace's text in chunks: from a path or an fsspec URL, plain, gzip or zstd, within limits."""
 
 import codecs
+import io
 import os
+import sys
 from collections import Counter
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
 from itertools import chain
 from typing import Any
 
@@ -19,9 +21,11 @@ MAX_EXPANSION = 200
 EXPANSION_JUDGED_FROM = 128 << 20
 
 CUT_OFF = "the file is cut off; the events before the cut were used"
-BROKEN_GZIP = "the gzip data is damaged; the events before the damage were used"
+BROKEN_COMPRESSION = "the compressed data is damaged; the events before the damage were used"
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_HEAD_BYTES = 1 << 16
 
 
 def is_url(path: str) -> bool:
@@ -32,21 +36,56 @@ def read_text(
     path: str, notes: Counter[str], chunk_bytes: int | None = None
 ) -> Generator[bytes, None, None]:
     """Yield the file's text as UTF-8 without a BOM, and count damage in `notes`."""
-    size = chunk_bytes or CHUNK_BYTES
     too_large = f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 30} GiB"
     if os.path.isfile(path) and os.path.getsize(path) > MAX_TEXT_BYTES:
         raise InputError(too_large)
-    with closing(_read_stored(path, size)) as stored:
-        first = next(stored, b"")
-        chunks: Iterator[bytes] = chain([first], stored)
-        if first.startswith(_GZIP_MAGIC):
-            chunks = _inflate(path, chunks, size, notes)
+    with closing(read_bytes(path, notes, chunk_bytes)) as chunks:
         total = 0
         for chunk in _as_utf8(chunks):
             total += len(chunk)
             if total > MAX_TEXT_BYTES:
                 raise InputError(too_large)
             yield chunk
+
+
+def read_bytes(
+    path: str, notes: Counter[str], chunk_bytes: int | None = None
+) -> Generator[bytes, None, None]:
+    """Yield the file's content, decompressed."""
+    size = chunk_bytes or CHUNK_BYTES
+    with closing(_read_stored(path, size)) as stored:
+        first = next(stored, b"")
+        chunks = chain([first], stored)
+        magic = next((each for each in _CODECS if first.startswith(each)), None)
+        yield from _decompress(path, chunks, magic, size, notes) if magic else chunks
+
+
+def head_of(path: str) -> bytes:
+    """The start of a file's text, or nothing. A pipe is left alone, as it can be read only once."""
+    if is_url(path) or os.path.isfile(path):
+        with suppress(InputError), closing(read_bytes(path, Counter(), _HEAD_BYTES)) as chunks:
+            return next(_as_utf8(chunks), b"")
+    return b""
+
+
+class ChunkFile(io.RawIOBase):
+    """Chunks as a file, for the libraries that read one."""
+
+    def __init__(self, chunks: Generator[bytes, None, None]) -> None:
+        self._chunks, self._rest = chunks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(filter(None, self._chunks), b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+    def close(self) -> None:
+        self._chunks.close()
+        super().close()
 
 
 def unreachable(path: str, error: Exception) -> InputError:
@@ -58,14 +97,14 @@ def unreachable(path: str, error: Exception) -> InputError:
 
 def _read_stored(path: str, size: int) -> Generator[bytes, None, None]:
     try:
-        with _open(path) as file:
+        with open_stored(path) as file:
             while chunk := file.read(size):
                 yield chunk
     except Exception as error:  # Each file system raises its own client's errors.
         raise unreachable(path, error) from error
 
 
-def _open(path: str) -> Any:
+def open_stored(path: str) -> Any:
     if not is_url(path):
         return open(path, "rb")
     import fsspec  # Takes longer to import than a small trace takes to read.
@@ -73,20 +112,38 @@ def _open(path: str) -> Any:
     return fsspec.open(path, "rb", expand=False)
 
 
-def _inflate(path: str, stored: Iterator[bytes], size: int, notes: Counter[str]) -> Iterator[bytes]:
+def _gzip() -> tuple[str, Any, Any]:
+    return "gzip", igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP), igzip_lib.IsalError
+
+
+def _zstd() -> tuple[str, Any, Any]:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return "zstd", zstd.ZstdDecompressor(), zstd.ZstdError
+
+
+# Each gives its name, a new decompressor, and the error that it raises.
+_CODECS: dict[bytes, Callable[[], tuple[str, Any, Any]]] = {_GZIP_MAGIC: _gzip, _ZSTD_MAGIC: _zstd}
+
+
+def _decompress(
+    path: str, stored: Iterator[bytes], magic: bytes, size: int, notes: Counter[str]
+) -> Iterator[bytes]:
     """Unlike gzip.open, give up nothing that precedes a cut, and watch the expansion."""
-    member = igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP)
+    codec, member, damage = _CODECS[magic]()
     read = written = 0
     while True:
         data = b""
         if member.eof:
             data = member.unused_data
-            if len(data) < len(_GZIP_MAGIC):
+            if len(data) < len(magic):
                 data += next(stored, b"")
-            if not data.startswith(_GZIP_MAGIC):
+            if not data.startswith(magic):
                 return
             read += len(data) - len(member.unused_data)
-            member = igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP)
+            _, member, _ = _CODECS[magic]()
         elif member.needs_input:
             data = next(stored, b"")
             read += len(data)
@@ -95,10 +152,10 @@ def _inflate(path: str, stored: Iterator[bytes], size: int, notes: Counter[str])
                 return
         try:
             chunk = member.decompress(data, size)
-        except igzip_lib.IsalError as error:  # type: ignore[misc]
+        except damage as error:
             if not written:
-                raise InputError(f"{path}: the gzip data is damaged") from error
-            notes[BROKEN_GZIP] = 1
+                raise InputError(f"{path}: the {codec} data is damaged") from error
+            notes[BROKEN_COMPRESSION] = 1
             return
         written += len(chunk)
         if written > max(EXPANSION_JUDGED_FROM, MAX_EXPANSION * read):

@@ -21,7 +21,7 @@ DASK_CONNECT_SECONDS = 10
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("paths", nargs="+", metavar="PATH", help="trace files, folders or fsspec URLs")
+    add("paths", nargs="+", metavar="PATH", help="trace files, folders, archives or fsspec URLs")
     add("--json", action="store_true", help="print what analysis.json holds, and nothing else")
     add("-o", "--output", metavar="DIR", help="write analysis.json and the exports here")
     add(
@@ -66,9 +66,14 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
         raise InputError("--export needs --output DIR to write into")
     if arguments.output is None and arguments.perfetto is None:
         return
+    from stepwatch.analysis.readers.ascend.layout import OUTPUT
     from stepwatch.reports.export.target import folder_and_name, output_folder
 
     if arguments.output is not None:
+        if os.path.basename(os.path.abspath(arguments.output)) == OUTPUT:
+            raise InputError(
+                f"{arguments.output}: has the profiler's own analysis.db; name another"
+            )
         output_folder(arguments.output)
     if arguments.perfetto is not None:
         folder_and_name(arguments.perfetto)
@@ -84,11 +89,14 @@ def _write_outputs(analysis: Analysis, arguments: argparse.Namespace) -> list[st
         store_analysis(files, RunFolder(arguments.output))
         written.append(f"wrote analysis.json and {len(files) - 1} more to {arguments.output}")
     if arguments.perfetto is not None:
-        from stepwatch.analysis.readers.discovery import find_traces
+        from stepwatch.analysis.readers.discovery import open_traces
         from stepwatch.reports.export.perfetto import write_perfetto
 
-        with progress_bar("Merging the timeline") as progress:
-            write_perfetto(analysis, arguments.perfetto, progress, find_traces(arguments.paths))
+        with (
+            progress_bar("Merging the timeline") as progress,
+            open_traces(arguments.paths) as found,
+        ):
+            write_perfetto(analysis, arguments.perfetto, progress, found.names)
         written.append(
             f"wrote {url_without_credentials(arguments.perfetto)}; open it at ui.perfetto.dev"
         )

@@ -7,7 +7,8 @@ processes, threads and flow ids of its own, since the files' numbers collide.
 import itertools
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ import msgspec
 from isal import igzip
 
 from ...analysis.readers.reader import reader_of
-from ...common.secrets import url_without_credentials
 from ...formats.analysis import Analysis, RankResult, Window
 from .target import folder_and_name
 
@@ -30,11 +30,12 @@ def write_perfetto(
     analysis: Analysis,
     target: str,
     progress: Callable[[int, int], object] | None = None,
-    traces: Iterable[str] = (),
+    names: Mapping[str, str] | None = None,
 ) -> None:
     """Write the timeline to a path or URL, gzipped if its name ends in `.gz`.
 
-    `traces` are needed where their URLs hold credentials, which the analysis lacks.
+    `names` has each trace's name in the analysis by its address, which may hold credentials or
+    lie in an unpacked archive.
     """
     folder, name = folder_and_name(target)
     with tempfile.TemporaryDirectory(prefix="stepwatch-") as scratch:
@@ -42,7 +43,7 @@ def write_perfetto(
         opener: Callable[[Path, str], Any] = igzip.open if name.endswith(".gz") else open
         with opener(path, "wb") as file:
             file.write(b'{"format":%d,"displayTimeUnit":"ms","traceEvents":[' % analysis.format)
-            batches = filter(None, _batches(analysis, traces, progress))
+            batches = filter(None, _batches(analysis, names or {}, progress))
             for place, batch in enumerate(batches):
                 file.write((b",\n" if place else b"\n") + msgspec.json.encode(batch)[1:-1])
             file.write(b"\n]}\n")
@@ -50,10 +51,10 @@ def write_perfetto(
 
 
 def _batches(
-    analysis: Analysis, traces: Iterable[str], progress: Callable[[int, int], object] | None
+    analysis: Analysis, names: Mapping[str, str], progress: Callable[[int, int], object] | None
 ) -> Iterator[list[Event]]:
     """Windows follow one another, whatever time lay between them."""
-    addresses = {url_without_credentials(each): each for each in traces}
+    addresses = {name: address for address, name in names.items()}
     numbers = itertools.count(_COLLECTIVES_PID + 1)
     done, total = 0, sum(len(window.ranks) for window in analysis.windows)
     # A rank keeps its tracks from one window to the next.
@@ -61,10 +62,12 @@ def _batches(
     for index, window in enumerate(analysis.windows):
         start_us = round(max((own.end_us for own in tracks.values()), default=0)) + LEAD_US
         yield _collectives(window, start_us, numbers)
+        ranks_in = Counter(rank.source for rank in window.ranks)
         for rank in window.ranks:
             own = tracks.setdefault((window.run_id, rank.rank), _Tracks(rank, numbers))
             address = addresses.get(rank.source, rank.source)
-            for events in reader_of(address).read_events(address):
+            only = rank.rank if ranks_in[rank.source] > 1 else None
+            for events in reader_of(address).read_events(address, only):
                 yield own.move(events, index, start_us, rank.shift_us)
             done += 1
             if progress:

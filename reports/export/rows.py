@@ -68,7 +68,8 @@ _WINDOWS = """run_id steps backend device world_size transfer_is_upper_bound
     straggler=straggler.rank duration_us step_us caused_wait_us=straggler.caused_wait_us
     saving_us_per_step=verdict.saving_us_per_step saving_pct=verdict.saving_pct
     verdict=verdict.kind headline=verdict.headline evidence=verdict.evidence advice=verdict.advice
-    missing_ranks warnings metadata"""
+    missing_ranks warnings metadata cause=verdict.cause verdict_ranks=verdict.ranks
+    inferred_kernels"""
 _RANKS = f"""rank host collectives matched last_in bytes {_TIMES} caused_wait_us clock_offset_us
     shift_us source"""
 # The column is group_name, as GROUP is a keyword of SQL.
@@ -85,7 +86,7 @@ TABLES = (
     Table("operations", "operations", f"operation group_name=group {_TRAFFIC}"),
     Table("collectives", "collectives", _COLLECTIVES),
     Table("waits", "waits", "waiter cause wait_us direct_us"),
-    Table("links", "links", "source target kind bytes slow gbps"),
+    Table("links", "links", "source target kind bytes slow gbps transport"),
     Table("straggler_activities", "straggler.doing", "name time_us"),
     Table("unreadable", "unreadable", "path reason", in_windows=False),
 )

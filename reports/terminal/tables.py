@@ -1,6 +1,6 @@
 """An analysis in the terminal: each window's verdict, then the tables behind it."""
 
-from ...common.formatting import byte_size, micros, percent, rank_list
+from ...common.formatting import byte_size, micros, percent, printable, rank_list
 from ...formats.analysis import Analysis, Link, Times, Traffic, Window
 from .console import MOST_MATRIX_RANKS, MOST_ROWS, Rows, Terminal, flagged, known, rate, shown_of
 from .text import verdict_lines
@@ -133,6 +133,8 @@ def _links(console: Terminal, window: Window) -> None:
             speeds = {ends: flagged(known(x.gbps, rate), x.slow) for ends, x in links.items()}
             note = "* is slow" if any(link.slow for link in links.values()) else ""
             console.matrix(f"Bandwidth, {kind}, in GB/s", speeds, note)
+            ways = {ends: printable(x.transport) for ends, x in links.items() if x.transport}
+            console.matrix("Transport", ways)
         return
 
     def telling(link: Link) -> tuple[bool, bool, int]:
@@ -142,7 +144,7 @@ def _links(console: Terminal, window: Window) -> None:
     rows: Rows = (
         [
             flagged(f"{link.source} to {link.target}", link.slow),
-            link.kind,
+            printable(f"{link.kind}, {link.transport}") if link.transport else link.kind,
             byte_size(link.bytes),
             known(link.gbps, rate),
         ]

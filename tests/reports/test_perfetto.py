@@ -87,7 +87,7 @@ def test_each_batch_is_let_go_before_the_one_after_the_next_is_read(analysis, mo
         def __del__(self):
             alive.pop()
 
-    def read_events(path):
+    def read_events(path, rank):
         for _ in range(20):
             assert len(alive) <= 2
             alive.append(path)

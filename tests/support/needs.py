@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 from packaging.version import Version
@@ -20,6 +21,18 @@ def need_program(*names):
 def need_module(name):
     if importlib.util.find_spec(name) is None:
         _missing(name)
+
+
+def need_public_data(name):
+    """A folder of other people's recordings, beside the one that STEPWATCH_TRACES names.
+
+    They are no part of the repository. Once the variable is set, a missing folder is a failure.
+    """
+    if not (traces := os.environ.get("STEPWATCH_TRACES")):
+        pytest.skip("STEPWATCH_TRACES does not name the folder of public traces")
+    folder = Path(traces) if name == "traces" else Path(traces).with_name(name)
+    assert folder.is_dir(), f"{folder} is missing"
+    return folder
 
 
 def _missing(name):

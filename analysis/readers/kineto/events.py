@@ -14,11 +14,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ...intervals import Floats, Ints
+from ...arrays import split_by
+from ...intervals import Floats, Intervals, Ints
 from .arguments import Arguments, Identity
 from .names import PHASES, Role, role_of
 from .repair import DECODE_ERRORS
-from .timeline import Longest, Stretches
+from .timeline import LONGEST_NAME, Longest, Stretches
 
 BAD_TIMES = "skipped events whose times are impossible"
 MOST_OPERATOR_INTERVALS = 250_000  # Without a limit for each thread, these would fill the memory.
@@ -88,6 +89,9 @@ class Events:
             lambda: Stretches(MOST_OPERATOR_INTERVALS)
         )
         self.longest: dict[Role, Longest] = defaultdict(Longest)
+        self.foreign: set[str] = set()  # Some of the categories that we cannot read.
+        self.kernel_names = _Memo(lambda _: len(self.kernel_names))
+        self._unfamiliar: list[tuple[NDArray[np.int32], Floats, Floats]] = []  # Names and times.
         self.threads = _Memo(lambda _: len(self.threads))
         self._rows: dict[Role, list[Rows]] = defaultdict(list)
         self._roles = _Memo(lambda key: int(role_of(*key)))
@@ -100,6 +104,18 @@ class Events:
         self._rows[role] = [rows]
         return rows
 
+    def has(self, role: Role) -> bool:
+        return bool(self._rows[role]) and any(map(len, self._rows[role]))
+
+    def unfamiliar_kernels(self) -> dict[str, Intervals]:
+        """The starts and ends of each name's kernels, by start."""
+        if not self._unfamiliar:
+            return {}
+        codes, starts, ends = map(np.concatenate, zip(*self._unfamiliar, strict=True))
+        names, times = list(self.kernel_names), np.column_stack((starts, ends))
+        parts = split_by(np.argsort(starts, kind="stable"), codes)
+        return {names[codes[rows[0]]]: times[rows] for rows in parts}
+
     def add(self, events: list[TraceEvent], text: bytes) -> None:
         self.count += len(events)
         if len(self._roles) > _REMEMBERED_NAMES:
@@ -110,6 +126,14 @@ class Events:
             if role is Role.IGNORED:
                 continue
             at = (roles == int(role)).nonzero()[0]
+            if role is Role.FOREIGN:
+                self.foreign.add(events[at[0]].cat[:LONGEST_NAME])
+                continue
+            if role is Role.UNFAMILIAR_KERNEL:
+                names = self.kernel_names.of([events[index].name for index in at.tolist()])
+                self._unfamiliar.append((names.astype(np.int32), start[at], end[at]))
+                self.longest[Role.KERNEL].add(start[at], end[at], at, lambda i: events[i].name)
+                continue
             if role in (Role.KERNEL, Role.MEMORY, Role.BLOCKED) or role in PHASES:
                 self.stretches[role].add(start[at], end[at])
             if role is Role.OPERATOR:

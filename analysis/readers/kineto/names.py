@@ -16,20 +16,22 @@ class Role(IntEnum):
     KERNEL = 1
     MEMORY = 2
     LAUNCH = 3
-    OPERATOR = 4  # Computes, where the host does the computing.
-    BLOCKED = 5  # Waits for a collective.
-    ANNOTATION = 6
-    DATA = 7
-    BACKWARD = 8
-    FORWARD = 9
-    OPTIMIZER = 10
-    STEP = 11
+    UNFAMILIAR_KERNEL = 4  # It counts as compute, unless it acts as a collective across ranks.
+    FOREIGN = 5  # Shows a device whose work we cannot read.
+    OPERATOR = 6  # Computes, where the host does the computing.
+    BLOCKED = 7  # Waits for a collective.
+    ANNOTATION = 8
+    DATA = 9
+    BACKWARD = 10
+    FORWARD = 11
+    OPTIMIZER = 12
+    STEP = 13
     # The events from here on describe communication, and their arguments are read.
-    COLLECTIVE_KERNEL = 12
-    CALL = 13  # c10d::allreduce_
-    PARAMETERS = 14  # record_param_comms
-    NCCL = 15  # nccl:all_reduce, on the calling thread
-    GLOO = 16  # gloo:all_reduce, on a worker thread
+    COLLECTIVE_KERNEL = 14
+    CALL = 15  # c10d::allreduce_
+    PARAMETERS = 16  # record_param_comms
+    NCCL = 17  # nccl:all_reduce, on the calling thread
+    GLOO = 18  # gloo:all_reduce, on a worker thread
 
 
 # Where phases nest, the earlier one here wins: Lightning runs a whole step in Optimizer.step.
@@ -43,6 +45,11 @@ PHASES = {
 _MEMORY = {"gpu_memcpy", "gpu_memset", "memcpy", "memset"}
 _RUNTIME = {"cuda_runtime", "cuda_driver", "runtime", "hip_runtime", "xpu_runtime"}
 _OPERATORS = {"cpu_op", "operator"}
+# Any other category is taken for a device's, so that no such trace passes for a CPU job's.
+_OF_THE_HOST = {
+    "", "python_function", "python", "cpu_instant_event", "trace", "overhead", "fwdbwd", "ac2g",
+    "external_correlation", "gpu_user_annotation", "cuda_sync", "cuda_event", "stepwatch",
+}  # fmt: skip
 _HOST_STALL = re.compile(r"(cuda|hip)((Device|Stream|Event)Synchro|Malloc|Free|HostAlloc)")
 # Operators that are needed even if a GPU computes. The oldest traces list annotations among them.
 _LANDMARKS = (
@@ -68,16 +75,21 @@ _ANNOTATIONS = {
 
 _KERNEL_BACKENDS = re.compile(
     r"(?P<nccl>(?<![A-Za-z])(?:nccl|rccl|msccl))"
-    r"|(?P<expert_parallel>(?:deep_ep|hybrid_ep)::(?!layout::|.*get_dispatch_layout)"
+    r"|(?P<expert_parallel>(?:deep_ep|hybrid_ep|dpsk::ep)::(?!layout::|.*get_dispatch_layout)"
     r"|\b(?:dispatch|combine)Kernel|\bEp(?:Dispatch|Combine))"
     r"|(?P<symm_mem>multimem_|(?:one|two)_shot_all_reduce|symmetric_memory::|nvshmem"
     r"|\ballToAllV|\bexchangeSplitAndOffset)"
     r"|(?P<custom>cross_device_reduce|(?:one|two)ShotAllReduce|allreduce_fusion|userbuffers_"
-    r"|quickreduce::)"
+    r"|quickreduce::|all_reduce_(?:one|two)_shot)"
+)
+# The kernels of libraries that only compute. Their times need not be kept one by one.
+_COMPUTES = re.compile(
+    r"(?i)gemm|at::|^triton_|cutlass|cudnn|cublas|nvjet|xmma|cijk_|miopen|flash|fmha|cub::|thrust::"
 )
 # The first word that fits counts, since reduce_scatter is neither a reduce nor a scatter.
 _OPERATIONS = {
     "barrier": "barrier",
+    "notify": "notify",  # The handshake before an expert-parallel dispatch or combine.
     "reducescatter": "reduce_scatter",
     "allreduce": "all_reduce",
     "crossdevicereduce": "all_reduce",
@@ -98,7 +110,9 @@ _OPERATIONS = {
 def role_of(category: str, name: str) -> Role:
     category = category.lower()
     if category == "kernel":
-        return Role.COLLECTIVE_KERNEL if kernel_backend(name) else Role.KERNEL
+        if kernel_backend(name):
+            return Role.COLLECTIVE_KERNEL
+        return Role.KERNEL if _COMPUTES.search(_function(name)) else Role.UNFAMILIAR_KERNEL
     if category in _MEMORY:
         return Role.MEMORY
     if category in _RUNTIME:
@@ -109,7 +123,7 @@ def role_of(category: str, name: str) -> Role:
         role = next((role for role, it in _ANNOTATIONS.items() if it.search(name)), Role.ANNOTATION)
         return Role.IGNORED if role is Role.CALL and operation_in(name) == "unknown" else role
     if category not in _OPERATORS:
-        return Role.IGNORED
+        return Role.IGNORED if category in _OF_THE_HOST else Role.FOREIGN
     if name.endswith("::wait_tensor"):
         return Role.BLOCKED
     computes = name.startswith(_COMPILED) or ("::" in name and not name.startswith(_NO_COMPUTE))

@@ -1,59 +1,104 @@
 """Read one trace and reduce it to a RankSummary."""
 
+import re
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import closing
 from functools import partial
 from typing import Any, Literal
 
+import msgspec
+from msgspec.structs import replace
+
 from ....common.errors import InputError
-from ...intervals import Floats, Intervals, no_intervals
-from ...summary import Call, NamedSpan, RankSummary, SpanKind, StepSpan
+from ...intervals import Floats, Intervals, intersect, join, no_intervals
+from ...summary import (
+    LEAST_TELLING_KERNELS,
+    Call,
+    Device,
+    NamedSpan,
+    RankSummary,
+    SpanKind,
+    StepSpan,
+)
 from ..source import CUT_OFF
 from .events import BAD_TIMES, Events, decode_events
 from .gloo import gloo_collectives
 from .host import after_closure, operator_time, phase_times, read_steps
 from .job import JobInfo
 from .kernels import kernel_collectives, lacks_launches
+from .merged import RankSorter, decode_whole, names_ranks
 from .names import Role, skim_choice
 from .skim import Skimmer
 from .stream import LOST_EVENTS, TraceStream
 
 _KEPT_ONE_BY_ONE = (Role.STEP, Role.COLLECTIVE_KERNEL, Role.CALL, Role.NCCL, Role.GLOO)
+_KNOWN_BACKEND = re.compile("gloo|mpi|ucc|nccl|fake|undefined")
 _SPAN_KINDS: dict[Role, SpanKind] = {Role.KERNEL: "compute", Role.MEMORY: "memory"}
 
 
-def summarize(path: str) -> RankSummary:
+def summarize(path: str) -> list[RankSummary]:
     events, keys, partial_view = _read(path, everything=False)
+    if events is None:
+        return _summarize_merged(path)
     # The first pass drops what a GPU trace in Kineto's order doesn't need. Others are read again.
     if partial_view and (not _has_kernels(events) or lacks_launches(events)):
         del events
         events, keys, _ = _read(path, everything=True)
+        if events is None:
+            return _summarize_merged(path)
     if not events.count:
         cause = "is cut off before its first event" if events.notes[CUT_OFF] else "has no events"
         raise InputError(f"{path}: the trace {cause}")
-    return _summary_of(path, events, keys)
+    return [_summary_of(path, events, keys)]
 
 
-def _read(path: str, *, everything: bool) -> tuple[Events, dict[str, Any], bool]:
-    """Return the events, the other keys, and whether operators or launches may be left out."""
+def _read(path: str, *, everything: bool) -> tuple[Events | None, dict[str, Any], bool]:
+    """Return the events, the other keys, and whether operators or launches may be left out.
+
+    There are no events if the file merges several ranks.
+    """
     events = Events()
     with closing(TraceStream(path)) as stream:
         everything = everything or stream.keys.get("deviceProperties") == []
         skimmer = Skimmer(partial(skim_choice, everything=everything))
         for block, text in stream.blocks(decode_events, skimmer):
+            if events.reference_us is None and names_ranks(text):
+                return None, {}, False
             events.add(block, text)
     events.notes += stream.notes
     return events, stream.keys, skimmer.dropped_any and not everything
 
 
+def _summarize_merged(path: str) -> list[RankSummary]:
+    ranks: dict[int, Events] = defaultdict(Events)
+    sorter = RankSorter()
+    with closing(TraceStream(path)) as stream:
+        for _, block in stream.blocks(decode_events):
+            for rank, own in sorter.split(decode_whole(block)):
+                text = msgspec.json.encode(own)
+                ranks[rank].add(decode_events(text), text)
+    for events in ranks.values():
+        events.notes += stream.notes
+    return [replace(_summary_of(path, ranks[n], stream.keys), rank=n) for n in sorted(ranks)]
+
+
 def _has_kernels(events: Events) -> bool:
-    return Role.KERNEL in events.stretches or bool(len(events.rows(Role.COLLECTIVE_KERNEL)))
+    return Role.KERNEL in events.longest or events.has(Role.COLLECTIVE_KERNEL)
 
 
 def _summary_of(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
     job = JobInfo(keys, path)
-    source, compute = _compute(events)
+    device = _device(events, job)
+    source, compute = _compute(events, device)
+    unfamiliar = events.unfamiliar_kernels()
+    rare = [name for name, times in unfamiliar.items() if len(times) < LEAST_TELLING_KERNELS]
+    familiar = join(
+        compute, *map(unfamiliar.pop, list(unfamiliar) if job.world_size == 1 else rare)
+    )
+    in_question = join(no_intervals(), *unfamiliar.values())
+    compute, beside = join(familiar, in_question), intersect(familiar, in_question)
+    del familiar, in_question
     memory = events.stretches[Role.MEMORY].merged()
     phases = phase_times(events)
     spans = _spans(events, with_operators=source != "kernels")
@@ -71,7 +116,7 @@ def _summary_of(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
 
     steps, left_out, leftover = read_steps(events, micros)
     collectives = kernel_collectives(events, job, micros) + gloo_collectives(events, job, micros)
-    unrecognised = _unrecognised(events, job, collectives)
+    unrecognised = _unrecognised(events, job, collectives, device)
     collectives = _in_issue_order(collectives, steps, leftover)
     for span in spans:
         span.start, span.end = (span.start - origin) / 1000, (span.end - origin) / 1000
@@ -98,6 +143,9 @@ def _summary_of(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
         unrecognised=unrecognised,
         compute=compute,
         compute_source=source,
+        device=device,
+        unfamiliar_kernels={name: micros(times) for name, times in unfamiliar.items()},
+        compute_beside_those=micros(beside),
         phases={name: micros(intervals) for name, intervals in phases.items()},
         left_out=left_out,
         spans=spans,
@@ -113,11 +161,22 @@ def _base_time(keys: dict[str, Any], origin_ns: int) -> int:
     return int(base or 0) if usable else 0
 
 
-def _compute(events: Events) -> tuple[Literal["kernels", "operators"] | None, Intervals]:
+def _device(events: Events, job: JobInfo) -> Device:
     if _has_kernels(events):
+        return "gpu"
+    if events.foreign or not _KNOWN_BACKEND.search(job.backend or "undefined"):
+        return "unknown"
+    # Then the operators only queue work for a GPU, of which this trace shows nothing.
+    return "gpu" if events.has(Role.NCCL) or events.has(Role.LAUNCH) else "cpu"
+
+
+def _compute(
+    events: Events, device: Device
+) -> tuple[Literal["kernels", "operators"] | None, Intervals]:
+    # A file with collectives alone, and not even their launches, has been filtered.
+    if Role.KERNEL in events.longest or (_has_kernels(events) and events.has(Role.LAUNCH)):
         return "kernels", events.stretches[Role.KERNEL].merged()
-    # With NCCL the operators only queue work for a GPU, of which this trace shows nothing.
-    if not events.operators or len(events.rows(Role.NCCL)):
+    if not events.operators or device != "cpu":
         return None, no_intervals()
     if any(thread.was_packed for thread in events.operators.values()):
         events.notes["has too many operators to keep apart, so their overlap is approximate"] = 1
@@ -162,7 +221,12 @@ def _in_issue_order(collectives: list[Call], steps: list[StepSpan], leftover: fl
     return [collectives[index] for index in order if when[index] < leftover]
 
 
-def _unrecognised(events: Events, job: JobInfo, collectives: list[Call]) -> str | None:
+def _unrecognised(
+    events: Events, job: JobInfo, collectives: list[Call], device: Device
+) -> str | None:
+    if device == "unknown":
+        sign = ", ".join(sorted(events.foreign)[:3]) or job.backend
+        return f"the job ran on a device whose work stepwatch cannot read ({sign})"
     if job.world_size == 1:  # In a job of one rank, NCCL launches no kernels.
         return None
     backends = {collective.backend for collective in collectives}

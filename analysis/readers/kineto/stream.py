@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from ....common.errors import InputError
-from ..source import BROKEN_GZIP, CUT_OFF, read_text
+from ..source import BROKEN_COMPRESSION, CUT_OFF, read_text
 from .repair import (
     DECODE_ERRORS,
     MAX_DEPTH,
@@ -151,7 +151,7 @@ class TraceStream:
                 whole = self._add_keys(b'{"traceEvents":null' + self._text)
             elif self._text.strip():
                 self.notes[LOST_EVENTS] += 1
-        if not whole and BROKEN_GZIP not in self.notes:
+        if not whole and BROKEN_COMPRESSION not in self.notes:
             self.notes[CUT_OFF] = 1
 
     def _add_keys(self, text: bytes) -> bool:

@@ -109,9 +109,9 @@ def test_a_reader_of_folders_needs_only_its_place_in_the_table(monkeypatch):
             return before + found if found else None
 
         def summarize(self, path):
-            return RankSummary(path=path, rank=0, world_size=2, duration=5.0)
+            return [RankSummary(path=path, rank=0, world_size=2, duration=5.0)]
 
-        def read_events(self, path):
+        def read_events(self, path, rank):
             yield [{"ph": "X", "name": "from a folder", "ts": 1, "dur": 2}]
 
     monkeypatch.setattr(reader, "READERS", [FolderReader(), *reader.READERS])

@@ -155,6 +155,11 @@ def test_a_kernel_that_runs_late_belongs_to_the_step_that_launched_it():
         ("c10d::nvshmem_extension::allToAllV(void*)", "symm_mem", "all_to_all"),
         ("void deep_ep::intranode::dispatch<8, 768>(int4*)", "expert_parallel", "dispatch"),
         ("void deep_ep::internode_ll::combine<false>(void*)", "expert_parallel", "combine"),
+        ("void dpsk::ep::internode::dispatch<8>(int4*)", "expert_parallel", "dispatch"),
+        ("void dpsk::ep::internode::notify_dispatch<8>(int*)", "expert_parallel", "notify"),
+        ("void dpsk::ep::internode::cached_notify<8>(int*)", "expert_parallel", "notify"),
+        ("void (anonymous namespace)::all_reduce_two_shot_kernel<half>()", "custom", "all_reduce"),
+        ("void all_reduce_one_shot_push_kernel<half, 4u>(Params)", "custom", "all_reduce"),
         ("void vllm::cross_device_reduce_2stage<half, 8>(int)", "custom", "all_reduce"),
     ],
 )
@@ -172,6 +177,7 @@ def test_communication_kernels_are_recognised(either_size, name, backend, operat
         "void at::native::_scatter_gather_elementwise_kernel<128, 4>(int)",
         "triton_poi_fused_one_shot_all_reduce_add_0",
         "void deep_ep::layout::get_dispatch_layout<256>(long const*)",
+        "void dpsk::ep::internode::get_dispatch_layout<256>(long const*)",
         "void copy_kernel<ncclDataType_t>(ncclComm*)",
     ],
 )

@@ -112,7 +112,8 @@ def test_an_optimizer_step_that_wraps_the_whole_step_counts_only_for_its_own_tim
         ([annotation("nccl:all_reduce", 0, 9), *launched("newKernel", 1, 5, 5)], "1 NCCL calls"),
         ([operator("c10d::allreduce_", 0, 9), annotation("ucc:all_reduce", 1, 5)], "1 collective"),
         ([operator("symm_mem::all_to_all_vdev", 0, 9), *training()], "symmetric memory"),
-        ([{**each, "cat": "new_" + each["cat"]} for each in training()], "distributed job"),
+        ([{**each, "cat": "new_" + each["cat"]} for each in training()], "cannot read (new_"),
+        ([operator("aten::mm", 0, 9)], "distributed job"),
     ],
 )
 def test_communication_that_is_not_recognised_is_said_so(events, words):
