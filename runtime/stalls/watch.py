@@ -165,7 +165,9 @@ class StallWatch:
         """Without the store there is no leader. The last rank is farthest from the store's host."""
         run = self._run
         speaker = run.world_size - 1 if run.backend.first_rank_hosts_store else 0
-        if run.rank == speaker or not (run.link.is_linked or self._rank.may_be_waiting):
+        is_unheard = not run.link.has_store  # No other rank can show this one's stack.
+        speaks = run.rank == speaker or is_unheard
+        if speaks or not (run.link.is_linked or self._rank.may_be_waiting):
             own = self._rank.snapshot(with_dump=True)
             snapshots = without_store(own, run.world_size, self._store_host())
             self._lone_verdicts += 1
@@ -196,7 +198,7 @@ class StallWatch:
             phase=next((culprit.phase for culprit in verdict.culprits), None),
             figures={"report": f"{stem}.json"},
         )
-        self._report(finding)
+        self._report(finding, run.link.has_store or self._is_aloud)
         self._output.later(lambda: write_report(folder, f"{stem}.json", report))
         if callable(on_stall):
             self._users_thread.submit(self._output.flush)
