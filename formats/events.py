@@ -21,6 +21,7 @@ FindingKind = Literal[
     "data_bound",
     "memory",
 ]
+CAUSES_OF_WAITING: tuple[FindingKind, ...] = ("straggler", "imbalance", "pauses")
 
 
 class Event(msgspec.Struct, kw_only=True):

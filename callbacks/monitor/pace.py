@@ -56,10 +56,11 @@ class RunPace:
     def follow(self, steps: list[Step], is_profiling: bool, final: bool) -> None:
         if not self._is_watching:
             return
+        if steps and self._pipeline and not final:
+            with shielded("learning the job's layout"):
+                self._learn_role(self._pipeline, steps)
         with shielded("watching the pace"):
             if steps:
-                if self._pipeline and not final:
-                    self._learn_role(self._pipeline, steps)
                 self._add(steps, is_profiling)
             if final:
                 self._conclude()

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from ...common.log import info, warn
+from ...formats.events import CAUSES_OF_WAITING
 from ...runtime.profiling.exit_guard import ExitGuard
 from ...runtime.profiling.listener import Listener
 from ...runtime.profiling.requests import Answer, Inbox
@@ -98,6 +99,8 @@ class ProfilerRun(Member):
     def on_finding(self, finding: Finding) -> None:
         if self._settings.on_slowdown and finding.kind in ("straggler", "slowdown"):
             self._listener.on_slowdown(finding.kind, finding.ranks[:_MOST_ADDED_RANKS])
+        if finding.kind in CAUSES_OF_WAITING and isinstance(self._summaries, SummaryCollector):
+            self._summaries.supersede_verdict()
 
     def abandon(self, is_exiting: bool) -> None:
         self.end(failed=True)

@@ -144,12 +144,17 @@ class SummaryCollector(SummaryTransport):
         if not self._keeps_traces:
             self._run.link.announce(self._topic, self._stored)
 
+    def supersede_verdict(self) -> None:
+        """Later steps have shown more than the last window, so the end does not repeat it."""
+        if self.gather_until == math.inf:
+            self.verdict = []
+
     def _analyse(self, summaries: list[bytes]) -> bool:
         """Return whether the run folder now has the result."""
         given = self._analysis_so_far, summaries, self._export_types
-        self.verdict, files = self._run.helper.call(extend, *given)
-        self._analysis_so_far = files["analysis.json"]
-        for line in self.verdict if self.gather_until == math.inf else ():  # Else the end says it.
+        verdict, files = self._run.helper.call(extend, *given)
+        self.verdict, self._analysis_so_far = verdict, files["analysis.json"]
+        for line in verdict if self.gather_until == math.inf else ():  # Else the end says it.
             info(line)
         with shielded(f"writing to {self._folder.location}"):
             store_analysis(files, self._folder)

@@ -255,8 +255,8 @@ class Tracker:
         for span in spans:
             self._add_span(span)
         if steps:
+            self._add_steps(steps)  # It adds an epoch's first fetch to the step that it feeds.
             self._unreported += steps
-            self._add_steps(steps)
         timing = self._eta.round
         for _ in range(len(self.evaluated)):
             batches, ended = self.evaluated.popleft()

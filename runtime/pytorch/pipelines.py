@@ -3,8 +3,9 @@
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from threading import get_ident
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -30,8 +31,8 @@ class PipelineWatch:
         self._hooks = undo.enter_context(ExitStack())
         if dist.is_available() and dist.is_initialized():
             for owner, name, note in (
-                (dist.ProcessGroup, "send", self._sends),
-                (dist.ProcessGroup, "recv", self._receives),
+                (dist.ProcessGroup, "send", partial(self._exchanges, "send")),
+                (dist.ProcessGroup, "recv", partial(self._exchanges, "recv")),
                 (dist.Work, "wait", self._waits),
             ):
                 around_calls(self._hooks, owner, name, note, lambda: None)
@@ -45,17 +46,16 @@ class PipelineWatch:
         named = (
             group.rank
             for group in describe_groups()
-            if (group.description or "").lower() in _PIPELINE_GROUPS
+            if (group.description or "").lower() in _PIPELINE_GROUPS and len(group.ranks) > 1
         )
         stage = next(named, None)
         is_a_stage = stage is not None or bool(calls)
         return Role(_checksum_of_shapes(models) if is_a_stage else None, stage, feeder_in(calls))
 
-    def _sends(self, group: Any, tensors: Any, peer: int, *_: Any) -> None:
-        self._note(Call("send", dist.get_global_rank(group, peer)))
-
-    def _receives(self, group: Any, tensors: Any, peer: int, *_: Any) -> None:
-        self._note(Call("recv", dist.get_global_rank(group, peer)))
+    def _exchanges(self, kind: Literal["send", "recv"], *args: Any, **kwargs: Any) -> None:
+        with suppress(ValueError):  # A call by keywords, or on a group that torch does not list.
+            group, _, peer = args[:3]
+            self._note(Call(kind, dist.get_global_rank(group, peer)))
 
     def _waits(self, *args: Any, **kwargs: Any) -> None:
         if self._calls and self._calls[-1].kind == "recv":

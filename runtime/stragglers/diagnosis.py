@@ -1,5 +1,6 @@
 """On rank 0: weighs the ranks' digests, says each cause once, and adds up what it costs."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -9,11 +10,13 @@ from ...analysis.diagnosis.causes import Causes, cost_of, find_causes
 from ...analysis.diagnosis.thresholds import THRESHOLDS, Thresholds
 from ...common.formatting import rank_list
 from ..run.finding import Finding
+from ..steps.phases import DATA, WAITING
 from . import losses, wording
 from .job_table import JobTable
 from .losses import LossName
 from .pause_log import PauseLog
 from .slow_rank import SlowRank, explain
+from .slowdown import Slowdowns
 from .step_log import Digest, Interval, RankFacts
 from .step_table import STARVED, WHOLE, Table
 
@@ -24,14 +27,14 @@ class Diagnosis:
     def __init__(self, world_size: int, thresholds: Thresholds = THRESHOLDS) -> None:
         self.named: dict[int, LossName] = {}
         """The stragglers. Each is named once, until it has recovered."""
-        self.explained_phases: set[str] = set()
-        self.explains_waiting = False
         self.seconds = 0.0
         """Of the training that has been weighed."""
         self._thresholds = thresholds
         self._table = JobTable(world_size)
-        self._pauses = PauseLog(world_size, thresholds.pauses)
+        self._pauses = PauseLog(thresholds.pauses)
+        self._slowdowns = Slowdowns(thresholds.slowdown)
         self._batches = 0.0
+        self._explained_at = -math.inf
         self._phases: dict[int, str] = {}
         self._slow_since: dict[int, float] = {}
         self._last_slow: dict[int, float] = {}
@@ -57,24 +60,38 @@ class Diagnosis:
             causes = self._find_causes()
             findings = self._stragglers(causes) + self._imbalances(causes)
             suspects = [each.row for each in causes.suspects]
-        paused, collecting = self._pauses.judge(interval, self.named, suspects)
+        paused, in_steps = self._pauses.judge(interval, self.named, suspects)
         if is_compared and table.sees_waiting:
             # What even the slowest rank waits. Under a pause, all others wait for that.
             rest = table.step_seconds[-new:] - table.work[:, -new:].max(axis=0)
             has_stages = sum(len(each.stages) for each in table.layout) > 1
             name = losses.PIPELINE if has_stages else losses.COMMUNICATION
-            self._lost[name] += rest.mean() * batches - collecting
-        self.explains_waiting |= bool(findings or paused)
-        self.explained_phases = {self._phases[rank] for rank in self.named}
+            self._lost[name] += rest.mean() * batches - in_steps
+        if findings or paused or self._slow_since:
+            self._explained_at = self.seconds
         return findings + paused
 
+    def add_own(self, steps: Table) -> list[Finding]:
+        """The findings on the whole job in rank 0's own steps that no other line explains."""
+        findings = [each for each in self._slowdowns.add(steps) if not self._explains(each)]
+        if any(each.kind == "slowdown" and each.phase not in (DATA, WAITING) for each in findings):
+            self._slowdowns.count_the_last()  # Those two are losses already.
+        return findings
+
     def lost(self) -> dict[LossName, float]:
-        return {name: float(each) for name, each in self._lost.items()} | self._pauses.lost()
+        lost = {name: float(each) for name, each in self._lost.items()} | self._pauses.lost()
+        return lost | {losses.SLOWDOWN: self._slowdowns.lost_seconds}
 
     def said(self) -> set[LossName]:
         """The losses that have had a line of their own."""
         own = {name for name in self._lost if name.kind in ("straggler", "imbalance")}
         return own | self._pauses.said()
+
+    def _explains(self, slowdown: Finding) -> bool:
+        if slowdown.phase != WAITING:
+            return slowdown.phase in self._phases.values()
+        # A line from long before must not hide that the network has become slower.
+        return self.seconds - self._explained_at <= 2 * self._slowdowns.last_took_seconds
 
     def _find_causes(self) -> Causes:
         table = self._table
@@ -137,7 +154,10 @@ class Diagnosis:
         host, sizes = table.hosts[worst.rank], Counter(filter(None, table.hosts))
         slow_there = sum(table.hosts[rank] == host for rank in self.named)
         fills_host = slow_there if len(sizes) > 1 and 1 < slow_there == sizes[host] else 0
-        cost = cost_of(causes.costs.stragglers, table.step_seconds, steps)
+        # Of so few steps, one in which all ranks waited for something else would hide the cost.
+        slowest = table.work[:, -steps:].max(axis=0)
+        step_seconds = slowest + np.median(table.step_seconds[-steps:] - slowest)
+        cost = cost_of(causes.costs.stragglers, step_seconds, steps)
         return wording.of_straggler(worst, ranks[1:], cost, host, fills_host, table.unit)
 
     def _imbalances(self, causes: Causes) -> list[Finding]:

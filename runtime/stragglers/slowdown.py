@@ -44,6 +44,8 @@ class Slowdowns:
         self.lost_seconds = 0.0
         """What steps have taken beyond their first pace, since a slowdown that was `counted`."""
         self._former_seconds: float | None = None
+        self.last_took_seconds = 0.0
+        """How long the last slowdown had lasted when it was found."""
         self._latest: tuple[float, float] = 0.0, 0.0  # The pace before it, and its loss so far.
         self._with_spikes: deque[tuple[float, float, float, int]] = deque(maxlen=_BLOCKS_OF_HISTORY)
         self._sum = np.zeros(COLUMNS, np.float32)
@@ -121,6 +123,7 @@ class Slowdowns:
         patience = rules.starved_patience_seconds if starved else patience
         if not self._slow.lasted(rules.least_blocks, patience):
             return None
+        self.last_took_seconds = self._slow.seconds
         self._latest = float(before[WHOLE]), self._slow.seconds * float(grown[WHOLE] / after[WHOLE])
         self._baseline = deque(self._slow.blocks, maxlen=_BLOCKS_OF_HISTORY)
         self._slow = _Streak()

@@ -7,7 +7,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, takewhile
 
 import msgspec
 import numpy as np
@@ -17,14 +17,13 @@ from ...formats.events import Loss
 from ...formats.stored import RankPace
 from ..ranks.link import RankLink, Topic
 from ..run.finding import Finding
-from ..steps.phases import DATA, FIRST_FETCH, WAITING
+from ..steps.phases import FIRST_FETCH
 from ..steps.recorder import Position, Span, Step
 from . import losses
 from .diagnosis import Diagnosis
 from .garbage import CollectionTimer
 from .job_table import steps_in_a_digest
 from .pauses import cause_of
-from .slowdown import Slowdowns
 from .step_log import KEPT_STEPS, Digest, RankFacts, StepLog
 from .step_table import row_of
 
@@ -63,7 +62,6 @@ class PaceWatch:
         self._current_facts, self._facts = facts, facts()
         self._link, self._report, self._clock = link, report, clock
         self._log = StepLog(THRESHOLDS.pauses)
-        self._slowdowns = Slowdowns()
         self._diagnosis = Diagnosis(link.world_size if self._leads_others else 1)
         self._most_steps = steps_in_a_digest(link.world_size)
         self._unread: list[tuple[Step, float, float | None, bool]] = []
@@ -141,7 +139,6 @@ class PaceWatch:
         if not self._link.has_store and self._count > self._answer[0]:
             self._weigh_alone()
         lost = self._diagnosis.lost()
-        lost[losses.SLOWDOWN] = self._slowdowns.lost_seconds
         lost[losses.STALLS] = self._stalled_seconds
         return losses.largest(lost, self._diagnosis.seconds, self._diagnosis.said())
 
@@ -199,18 +196,7 @@ class PaceWatch:
         if self._link.rank == 0:
             # Without other ranks, very short steps are folded. They count one by one.
             repeats = (1 if self._link.has_store else batches) * ~is_disturbed
-            for finding in self._slowdowns.add(table.repeat(repeats, axis=0)):
-                self._report_unless_explained(finding)
-
-    def _report_unless_explained(self, finding: Finding) -> None:
-        diagnosis = self._diagnosis
-        if finding.phase in diagnosis.explained_phases:
-            return
-        if finding.phase == WAITING and diagnosis.explains_waiting:
-            return
-        if finding.kind == "slowdown" and finding.phase not in (DATA, WAITING):
-            self._slowdowns.count_the_last()
-        self._tell([finding])
+            self._tell(self._diagnosis.add_own(table.repeat(repeats, axis=0)))
 
     def _ask(self, asked: int, now: float) -> None:
         link, since = self._link, now - self._asked_at
@@ -245,7 +231,7 @@ class PaceWatch:
         link, own = self._link, self._answer[1]
         # A rank that has stopped answering must not blind us to the rest.
         is_patient = now - self._answered_at < 2 * link.silent_after
-        if is_patient and any(post.until != until for _, post, _ in link.posts(_PACE)):
+        if is_patient and not self._have_all_answered(until):
             return
         self._is_asking = False
         interval = self._log.interval(after, until, self._most_steps)
@@ -257,6 +243,10 @@ class PaceWatch:
 
         if own and len(interval.step_seconds) == min(until - after, self._most_steps):
             self._tell(self._diagnosis.add(interval, digests()))
+
+    def _have_all_answered(self, until: int) -> bool:
+        answers = takewhile(lambda each: each[1].until == until, self._link.posts(_PACE))
+        return sum(1 for _ in answers) >= len(self._link.roster)
 
     def _weigh_alone(self) -> None:
         after, until, self._asked_at = self._answer[0], self._count, self._clock()

@@ -69,7 +69,8 @@ class Replay:
                 log.extend(table[after:until], ones, spans, never, never, self.sees_waiting)
             digests = [(at, facts[at], logs[at].digest(after, until, most)) for at in range(ranks)]
             interval = logs[0].interval(after, until, most)
-            yield from ((until, each) for each in diagnosis.add(interval, digests))
+            found = diagnosis.add_own(self.tables[0, after:until])
+            yield from ((until, each) for each in found + diagnosis.add(interval, digests))
 
     def losses(self):
         return losses.largest(self.diagnosis.lost(), self.diagnosis.seconds, self.diagnosis.said())
@@ -122,10 +123,11 @@ def _rare_collections(made, random):
 
 
 def _shared_changes(made, random):
-    """All ranks together: every fifth step is long, and the pace drifts."""
+    """All ranks together: every fifth step is long, and the pace swings by a tenth."""
     steps = made.tables.shape[1]
     made.tables[:, ::5, COMPUTE] *= 3
-    made.tables[:, :, COMPUTE] *= np.exp(random.normal(0, 0.01, steps).cumsum())[:, None]
+    swing = 1 + 0.05 * np.sin(np.arange(steps) / random.uniform(20, 200))
+    made.tables[:, :, COMPUTE] *= swing[:, None]
 
 
 def _busy_machine(made, random):
@@ -241,12 +243,22 @@ def _checkpoints(made, random, onset):
     return "PAUSES: checkpoints"
 
 
+def _slower_everywhere(made, random, onset):
+    made.tables[:, onset:, BACKWARD] += 0.12
+    return "SLOWDOWN: "
+
+
+def _starved_of_data(made, random, onset):
+    made.tables[:, :, DATA] += 0.2
+    return "DATA-BOUND: "
+
+
 FAULTS = {
     "a rank at twice the time": _slow_rank(2),
-    "the same, sequences vary by 14%": _slow_rank(2, 0.14),
+    "twice the time, sequences vary by 14%": _slow_rank(2, 0.14),
     "a rank 20% slower": _slow_rank(1.2),
-    "the same, sequences vary by 7%": _slow_rank(1.2, 0.07),
-    "the same, by 14%": _slow_rank(1.2, 0.14),
+    "20% slower, sequences vary by 7%": _slow_rank(1.2, 0.07),
+    "20% slower, sequences vary by 14%": _slow_rank(1.2, 0.14),
     "a rank at twice the time in every third step": _slow_rank(2, every=3),
     "a slow loader, with waiting unseen": _slow_loader_unseen,
     "a heavier last stage": _heavy_stage,
@@ -254,14 +266,17 @@ FAULTS = {
     "staggered collections": _collections,
     "a loader's periodic waits": _loader_waits,
     "checkpoints": _checkpoints,
+    "all ranks at twice the time": _slower_everywhere,
+    "a loader that cannot keep up": _starved_of_data,
 }
+_ONSETS = {_heavy_stage: 0, _starved_of_data: 0, _slower_everywhere: 60}
 
 
 def faulty(kind, seed, steps=200):
     """`steps` follow the onset, which is the run's start for every second seed."""
     random = np.random.default_rng([seed, 3])
     ranks, stages = LAYOUTS[seed % len(LAYOUTS)]
-    onset = 0 if seed % 2 or FAULTS[kind] is _heavy_stage else 60
+    onset = _ONSETS.get(FAULTS[kind], 0 if seed % 2 else 60)
     made = job(ranks, onset + steps, random.choice([0.004, 0.01, 0.03]), seed, stages=stages)
     line = FAULTS[kind](made, random, onset)
     return Fault(made.synchronised(), onset, line)

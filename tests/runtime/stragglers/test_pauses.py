@@ -3,8 +3,11 @@ import gc
 import numpy as np
 import pytest
 
+from stepwatch.analysis.diagnosis.thresholds import PauseRules
 from stepwatch.runtime.stragglers import pauses
+from stepwatch.runtime.stragglers.diagnosis import Diagnosis
 from stepwatch.runtime.stragglers.garbage import CollectionTimer
+from stepwatch.runtime.stragglers.step_log import RankFacts, StepLog
 from stepwatch.runtime.stragglers.step_table import COLLECTING, DATA, OTHER, STARVED
 from tests.runtime.stragglers.replay import COMPUTE, job
 from tests.support.clock import FakeClock
@@ -56,6 +59,12 @@ def test_a_wait_for_an_epochs_first_batch_is_the_loaders_restart():
     )
 
 
+def test_a_wait_for_another_rank_in_an_epochs_first_fetch_is_no_restart():
+    made = job(2, 100, spans={at: {pauses.LOADER_RESTART: 0.001} for at in (20, 40, 60, 80)})
+    made.tables[1, 20::20, DATA] += 0.9
+    assert lines(made) == []
+
+
 @pytest.mark.parametrize(
     ("seconds", "every", "expected"),
     [(0.6, 40, ["PAUSES: section upload, 600 ms every 40 steps"]), (0.4, 40, []), (0.2, 1, [])],
@@ -88,3 +97,19 @@ def test_the_timer_counts_the_jobs_own_callbacks_and_leaves_none_behind():
     assert timer.take(began) == 0
     assert np.round([timer.take(clock()), timer.take(clock())], 6).tolist() == [0.2, 0]
     assert gc.callbacks == before
+
+
+@pytest.mark.parametrize(("seconds", "is_said"), [(0.5, False), (2.0, True)])
+def test_a_pauses_cost_is_right_where_ranks_are_rarely_asked(seconds, is_said):
+    table, log, diagnosis = (
+        job(1, 100).synchronised().tables[0],
+        StepLog(PauseRules()),
+        Diagnosis(1),
+    )
+    ones, never = np.ones(100, int), np.zeros(100, bool)
+    for _ in range(40):
+        log.extend(table, ones, {50: {pauses.CHECKPOINTS: seconds}}, never, never, True)
+    digest = log.digest(0, 4000, 128)
+    found = diagnosis.add(log.interval(0, 4000, 128), [(0, RankFacts("host"), digest)])
+    costs = [each.figures["cost_share"] for each in found]
+    assert costs == pytest.approx([2 / 12] * is_said, abs=0.01)

@@ -189,12 +189,28 @@ def test_a_stage_with_no_replica_is_a_straggler_if_it_has_equals_or_has_changed(
 @pytest.mark.parametrize("kind", replay.FAULTS)
 def test_each_fault_of_the_replay_set_gets_its_line_and_names_no_healthy_rank(kind):
     fault = replay.faulty(kind, seed=3)
-    found = [each for _, each in fault.replay.findings(20) if "take turns" not in each.message]
-    assert [each.message[: len(fault.line)] for each in found] == [fault.line][: len(found)]
-    assert found or fault.line == "IMBALANCE: ranks take turns"
-    assert fault.replay.diagnosis.said()
+    lines = [each.message for _, each in fault.replay.findings(20)]
+    if "sequences vary" in kind:
+        lines = [line for line in lines if "take turns" not in line]
+    assert [line[: len(fault.line)] for line in lines] == [fault.line]
 
 
 @pytest.mark.parametrize("kind", replay.HEALTHY)
 def test_the_healthy_jobs_of_the_replay_set_get_no_line(kind):
     assert replay.healthy(kind, seed=3, steps=800).findings(40) == []
+
+
+def test_a_slowdown_that_a_line_explains_gets_none_and_a_later_one_of_the_network_does():
+    made = job(2, 700, noise=0.01)
+    made.tables[1, 60:200, OWN] *= 2
+    made.synchronised().tables[:, 600:, WHOLE] += 0.15
+    found = [(each.kind, each.phase) for _, each in made.findings(10)]
+    assert found == [("straggler", "backward"), ("slowdown", "waiting for other ranks")]
+
+
+def test_one_long_wait_of_all_ranks_does_not_hide_a_stragglers_cost():
+    made = job(2, 4, noise=0)
+    made.tables[1, :, OWN] *= 2
+    made.synchronised().tables[:, 0, WHOLE] += 1
+    [(_, found)] = made.findings(4)
+    assert found.figures["cost_share"] == pytest.approx(0.5, abs=0.01)

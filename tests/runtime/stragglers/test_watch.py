@@ -65,3 +65,13 @@ def test_the_losses_are_of_the_whole_run():
     assert (stalls.cause, straggler.cause) == ("stalls", "rank 1 slow in forward")
     assert straggler.seconds == pytest.approx(39 * 0.2, rel=0.01)  # One step is warm-up.
     assert straggler.share == pytest.approx(0.1, abs=0.01)
+
+
+def test_the_first_steps_wait_for_a_rank_that_has_not_posted_yet():
+    job = Job(4)
+    job.ranks[3].pace.exchange, exchange = lambda at: None, job.ranks[3].pace.exchange
+    train(job, 6, slow=3)
+    job.ranks[3].pace.exchange = exchange
+    train(job, 1, slow=3)
+    job.run(1, train=False)
+    assert [found.ranks for _, found in job.findings("straggler")] == [(3,)]
