@@ -12,7 +12,7 @@ from ...runtime.run.output import Output
 from ...runtime.run.run import Run
 from ...runtime.steps.recorder import Recorder, Step
 from ...runtime.stragglers.cpu_time import CpuTime
-from ...runtime.stragglers.layout import Role
+from ...runtime.stragglers.layout import PipelineRole
 from ...runtime.stragglers.step_log import RankFacts
 from ...runtime.stragglers.watch import PaceWatch
 from ...runtime.stragglers.wording import losses_line
@@ -31,7 +31,7 @@ class RunPace:
         self._cpu = CpuTime(recorder.clock)
         self._pipeline: PipelineWatch | None = None
         self._first_steps: list[Step] = []
-        self._role = Role()
+        self._role = PipelineRole()
         self._is_watching = False
         self.watch = PaceWatch(
             run.link, self._facts, lambda finding: run.report(finding, output), recorder.clock

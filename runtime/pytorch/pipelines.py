@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ..steps.recorder import Step
-from ..stragglers.layout import Call, Role, feeder_in
+from ..stragglers.layout import PeerCall, PipelineRole, feeder_in
 from .groups import describe_groups
 from .stand_ins import around_calls
 
@@ -27,7 +27,7 @@ class PipelineWatch:
         self._models = list(model) if isinstance(model, list | tuple) else [model]
         self._clock, self._thread = clock, get_ident()
         self._times: list[float] = []
-        self._calls: list[Call] = []
+        self._calls: list[PeerCall] = []
         self._hooks = undo.enter_context(ExitStack())
         if dist.is_available() and dist.is_initialized():
             for owner, name, note in (
@@ -37,7 +37,7 @@ class PipelineWatch:
             ):
                 around_calls(self._hooks, owner, name, note, lambda: None)
 
-    def role(self, after: float, step: Step) -> Role:
+    def role(self, after: float, step: Step) -> PipelineRole:
         """From any thread, once. `step` has ended, and the one before it ended at `after`."""
         self._hooks.close()
         timed = zip(self._times, self._calls, strict=False)
@@ -50,18 +50,20 @@ class PipelineWatch:
         )
         stage = next(named, None)
         is_a_stage = stage is not None or bool(calls)
-        return Role(_checksum_of_shapes(models) if is_a_stage else None, stage, feeder_in(calls))
+        return PipelineRole(
+            _checksum_of_shapes(models) if is_a_stage else None, stage, feeder_in(calls)
+        )
 
     def _exchanges(self, kind: Literal["send", "recv"], *args: Any, **kwargs: Any) -> None:
         with suppress(ValueError):  # A call by keywords, or on a group that torch does not list.
             group, _, peer = args[:3]
-            self._note(Call(kind, dist.get_global_rank(group, peer)))
+            self._note(PeerCall(kind, dist.get_global_rank(group, peer)))
 
     def _waits(self, *args: Any, **kwargs: Any) -> None:
         if self._calls and self._calls[-1].kind == "recv":
-            self._note(Call("wait"))
+            self._note(PeerCall("wait"))
 
-    def _note(self, call: Call) -> None:
+    def _note(self, call: PeerCall) -> None:
         if get_ident() == self._thread and len(self._calls) < _MOST_CALLS:
             self._times.append(self._clock())
             self._calls.append(call)

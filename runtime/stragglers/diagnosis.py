@@ -23,7 +23,7 @@ from .step_table import STARVED, WHOLE, Table
 _SURENESS_ON_THE_SAME_HOST = 0.5
 
 
-class Diagnosis:
+class PaceDiagnosis:
     def __init__(self, world_size: int, thresholds: Thresholds = THRESHOLDS) -> None:
         self.named: dict[int, LossName] = {}
         """The stragglers. Each is named once, until it has recovered."""

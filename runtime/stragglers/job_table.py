@@ -6,7 +6,7 @@ from bisect import bisect_right
 import numpy as np
 
 from ...analysis.diagnosis.slow_ranks import Rows
-from .layout import Equals, Role, find_equals
+from .layout import Equals, PipelineRole, find_equals
 from .step_log import DETAILED_STEPS, Digest, Interval, RankFacts
 from .step_table import COLUMNS, Table
 
@@ -44,7 +44,7 @@ class JobTable:
         self.count = 0
         """Of all columns so far."""
         self._kept = _within(_MOST_VALUES_KEPT // world_size, *_STEPS_KEPT)
-        self._roles: dict[int, Role] = {}
+        self._roles: dict[int, PipelineRole] = {}
         self._is_layout_old = False
         self._heard: list[int] = []
         self._steps, self._details, self._blind = bytearray(), bytearray(), 0

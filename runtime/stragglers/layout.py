@@ -8,7 +8,7 @@ import msgspec
 from ...common.grouping import group_by
 
 
-class Role(msgspec.Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
+class PipelineRole(msgspec.Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
     parameters: int | None = None
     """A checksum of the shapes of the model's parameters."""
     stage: int | None = None
@@ -17,7 +17,7 @@ class Role(msgspec.Struct, frozen=True, array_like=True, gc=False, omit_defaults
     """The rank of the stage before it, as its calls show."""
 
 
-class Call(NamedTuple):
+class PeerCall(NamedTuple):
     kind: Literal["send", "recv", "wait"]
     peer: int | None = None
 
@@ -27,7 +27,7 @@ class Equals(NamedTuple):
     ranks: list[int]
 
 
-def feeder_in(calls: Sequence[Call]) -> int | None:
+def feeder_in(calls: Sequence[PeerCall]) -> int | None:
     """Of one step's calls. A stage waits for its input before it sends, and returns gradients.
 
     In a ring, as in context parallelism, a rank sends before it waits.
@@ -37,11 +37,11 @@ def feeder_in(calls: Sequence[Call]) -> int | None:
             return None
         if call.kind == "wait":
             feeder = calls[0].peer
-            return feeder if calls[0].kind == "recv" and Call("send", feeder) in calls else None
+            return feeder if calls[0].kind == "recv" and PeerCall("send", feeder) in calls else None
     return None
 
 
-def find_equals(roles: Mapping[int, Role]) -> list[Equals]:
+def find_equals(roles: Mapping[int, PipelineRole]) -> list[Equals]:
     """The ranks of one pipeline stage are equals, and without a pipeline all ranks are.
 
     A stage on a single rank is the equal of others that hold the same parameters, unless it is the
@@ -64,7 +64,7 @@ def find_equals(roles: Mapping[int, Role]) -> list[Equals]:
     ]
 
 
-def _stages(roles: Mapping[int, Role]) -> dict[int, int]:
+def _stages(roles: Mapping[int, PipelineRole]) -> dict[int, int]:
     if all(role.stage is not None for role in roles.values()):
         return {rank: role.stage or 0 for rank, role in roles.items()}
     fed = {role.fed_by: rank for rank, role in roles.items() if role.fed_by is not None}

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...analysis.diagnosis.thresholds import PauseRules
-from .layout import Role
+from .layout import PipelineRole
 from .pauses import LOADER_RESTART, LOADER_WAITS, SPIKES, UNEXPLAINED, find_spikes
 from .step_table import COLUMNS, DATA, OWN, WHOLE, Table
 
@@ -26,7 +26,7 @@ class RankFacts(msgspec.Struct, array_like=True, gc=False):
     """What a rank's step times are read with."""
 
     host: str
-    role: Role = Role()
+    role: PipelineRole = PipelineRole()
     sees_waiting: bool = True
     amount: tuple[float, str] | None = None
     """What a recent batch held, on average, and of what: samples or tokens."""

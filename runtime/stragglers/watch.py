@@ -20,7 +20,7 @@ from ..run.finding import Finding
 from ..steps.phases import FIRST_FETCH
 from ..steps.recorder import Position, Span, Step
 from . import losses
-from .diagnosis import Diagnosis
+from .diagnosis import PaceDiagnosis
 from .garbage import CollectionTimer
 from .job_table import steps_in_a_digest
 from .pauses import cause_of
@@ -62,7 +62,7 @@ class PaceWatch:
         self._current_facts, self._facts = facts, facts()
         self._link, self._report, self._clock = link, report, clock
         self._log = StepLog(THRESHOLDS.pauses)
-        self._diagnosis = Diagnosis(link.world_size if self._leads_others else 1)
+        self._diagnosis = PaceDiagnosis(link.world_size if self._leads_others else 1)
         self._most_steps = steps_in_a_digest(link.world_size)
         self._unread: list[tuple[Step, float, float | None, bool]] = []
         self._spans: deque[Span] = deque(maxlen=KEPT_STEPS)

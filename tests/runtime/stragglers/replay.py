@@ -10,9 +10,9 @@ import numpy as np
 
 from stepwatch.analysis.diagnosis.thresholds import THRESHOLDS
 from stepwatch.runtime.stragglers import losses
-from stepwatch.runtime.stragglers.diagnosis import Diagnosis
+from stepwatch.runtime.stragglers.diagnosis import PaceDiagnosis
 from stepwatch.runtime.stragglers.job_table import steps_in_a_digest
-from stepwatch.runtime.stragglers.layout import Role
+from stepwatch.runtime.stragglers.layout import PipelineRole
 from stepwatch.runtime.stragglers.step_log import RankFacts, StepLog
 from stepwatch.runtime.stragglers.step_table import (
     BACKWARD,
@@ -57,7 +57,7 @@ class Replay:
 
     def replayed(self, every, thresholds=THRESHOLDS):
         ranks, steps, _ = self.tables.shape
-        self.diagnosis = diagnosis = Diagnosis(ranks, thresholds)
+        self.diagnosis = diagnosis = PaceDiagnosis(ranks, thresholds)
         logs = [StepLog(thresholds.pauses) for _ in range(ranks)]
         facts = [self._facts(rank) for rank in range(ranks)]
         most = steps_in_a_digest(ranks)
@@ -77,7 +77,9 @@ class Replay:
 
     def _facts(self, rank):
         role = (
-            self.roles[rank] if self.roles else Role(stage=rank * self.stages // len(self.tables))
+            self.roles[rank]
+            if self.roles
+            else PipelineRole(stage=rank * self.stages // len(self.tables))
         )
         amount = (self.amounts.get(rank, 4096), "tokens") if self.amounts else None
         return RankFacts(f"node{rank // self.ranks_a_host}", role, self.sees_waiting, amount)

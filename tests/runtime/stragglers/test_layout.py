@@ -1,6 +1,7 @@
 import pytest
 
-from stepwatch.runtime.stragglers.layout import Call, Role, feeder_in, find_equals
+from stepwatch.runtime.stragglers.layout import PeerCall, feeder_in, find_equals
+from stepwatch.runtime.stragglers.layout import PipelineRole as Role
 
 
 @pytest.mark.parametrize(
@@ -34,4 +35,4 @@ def test_who_is_whose_equal(roles, expected):
 )
 def test_a_stage_waits_for_its_input_and_returns_gradients(calls, feeder):
     words = (word.split(":") for word in calls.split())
-    assert feeder_in([Call(kind, *map(int, peer)) for kind, *peer in words]) == feeder
+    assert feeder_in([PeerCall(kind, *map(int, peer)) for kind, *peer in words]) == feeder

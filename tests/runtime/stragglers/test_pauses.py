@@ -5,7 +5,7 @@ import pytest
 
 from stepwatch.analysis.diagnosis.thresholds import PauseRules
 from stepwatch.runtime.stragglers import pauses
-from stepwatch.runtime.stragglers.diagnosis import Diagnosis
+from stepwatch.runtime.stragglers.diagnosis import PaceDiagnosis
 from stepwatch.runtime.stragglers.garbage import CollectionTimer
 from stepwatch.runtime.stragglers.step_log import RankFacts, StepLog
 from stepwatch.runtime.stragglers.step_table import COLLECTING, DATA, OTHER, STARVED
@@ -104,7 +104,7 @@ def test_a_pauses_cost_is_right_where_ranks_are_rarely_asked(seconds, is_said):
     table, log, diagnosis = (
         job(1, 100).synchronised().tables[0],
         StepLog(PauseRules()),
-        Diagnosis(1),
+        PaceDiagnosis(1),
     )
     ones, never = np.ones(100, int), np.zeros(100, bool)
     for _ in range(40):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stepwatch.runtime.stragglers.layout import Role
+from stepwatch.runtime.stragglers.layout import PipelineRole
 from stepwatch.runtime.stragglers.step_table import BUSY, COLLECTING, COLUMNS, WHOLE
 from tests.runtime.stragglers.replay import Replay
 
@@ -16,7 +16,7 @@ def replayed(folder, name):
     for column, part in columns.items():
         tables[:, :, column] = rows[f"{part}_seconds"]
     tables[:, :, BUSY] = np.nan
-    replay = Replay(tables, roles=[Role(stage=int(stage)) for stage in rows["stage"][:, 0]])
+    replay = Replay(tables, roles=[PipelineRole(stage=int(stage)) for stage in rows["stage"][:, 0]])
     found = replay.findings(every=1)
     print(*(f"{step}: {each.message}" for step, each in found), *replay.losses(), sep="\n")
     return found, [loss for loss in replay.losses() if loss.kind != "communication"]

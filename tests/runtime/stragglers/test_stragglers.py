@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from stepwatch.runtime.steps.phases import STEP_PHASES
-from stepwatch.runtime.stragglers.layout import Role
+from stepwatch.runtime.stragglers.layout import PipelineRole
 from stepwatch.runtime.stragglers.step_table import (
     BUSY,
     DATA,
@@ -180,7 +180,7 @@ def test_a_straggler_and_a_heavier_stage_are_told_apart():
 def test_a_stage_with_no_replica_is_a_straggler_if_it_has_equals_or_has_changed(
     slow, onset, parameters, line
 ):
-    made = job(4, 40, noise=0, roles=[Role(each, at) for at, each in enumerate(parameters)])
+    made = job(4, 40, noise=0, roles=[PipelineRole(each, at) for at, each in enumerate(parameters)])
     made.tables[slow, onset:, OWN] *= 2
     [(_, found)] = made.synchronised().findings(2)
     assert found.message.startswith(line)
