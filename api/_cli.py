@@ -17,6 +17,7 @@ COMMANDS = {
     "analyze": "split the communication in profiler traces into transfer and waiting",
     "report": "write report.html from a run folder or from traces",
     "watch": "follow a running job in the terminal",
+    "diagnose": "name the culprit of a hang from flight recorder dumps",
     "trigger": "make a running job record one profile window",
     "probe": "measure the machine: memory, compute and the links between ranks",
 }

@@ -12,11 +12,14 @@ from ..common.processes import ProcessState
 from .version import FORMAT
 
 Activity = Literal[
-    "stuck", "waiting", "moving", "busy", "left", "silent", "unwatched", "unreachable"
+    "stuck", "waiting", "moving", "busy", "idle", "left", "silent", "unwatched", "unreachable"
 ]
-Cause = Literal["hang", "frozen", "left", "mismatch", "late", "collective", "unknown"]
+Cause = Literal[
+    "hang", "device", "frozen", "left", "mismatch", "late", "link", "collective", "unknown"
+]
 
 TRAINING_THREAD = "training"
+START_UP = "start-up"  # The phase before a run, which has no steps.
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +55,13 @@ class Collective:
     sizes: tuple[tuple[int, ...], ...] = ()
     finished: bool = False
     seen_before: bool | None = None
+    peer: int | None = None  # Of a send or recv.
 
     def __str__(self) -> str:
+        if self.peer is not None:
+            return (
+                f"{self.operation} {'to' if self.operation == 'send' else 'from'} rank {self.peer}"
+            )
         number = "" if self.number is None else f" #{self.number}"
         group = "" if self.group in (None, "0") else f" of group {self.group}"
         return f"{self.operation}{number}{group}"
@@ -83,6 +91,7 @@ class RankState:
     collective: Collective | None = None
     worker: LoaderWorker | None = None
     note: str | None = None
+    offence: str | None = None  # Where a culprit diverged, or what shows its device at fault.
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,12 @@ from typing import Any
 
 import psutil
 
+from ...analysis.hangs.calls import Calendar
+from ...analysis.hangs.dumps import RecordedCalls
 from ...formats.stall_report import LoaderWorker
-from ..ranks.backend import Backend, Collectives, place_without_torch
+from ..ranks.backend import Backend, Collectives, DeviceState, place_without_torch
 from ..ranks.store import Store
-from . import collectives
+from . import collectives, flight_recorder
 from .loader_workers import awaited_worker
 
 _STORE_TIMEOUT = timedelta(seconds=10)
@@ -37,6 +39,12 @@ class TorchBackend(Backend):
         self.store_is_a_server = self._server() is not None
         agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         self.first_rank_hosts_store = self.store_is_a_server and not agent_hosts
+        cuda = _cuda_in_use()
+        self._streams = (
+            [cuda.current_stream()]
+            if cuda and _devices_in_use(cuda) == [cuda.current_device()]
+            else []
+        )
 
     def shared_store(self, in_jobs_namespace: bool = False) -> Store | None:
         raw = self._raw_store(in_jobs_namespace)
@@ -77,11 +85,24 @@ class TorchBackend(Backend):
         return None
 
     def glance(self, frames: list[FrameType]) -> Collectives:
-        dist = _distributed()
-        return collectives.glance(dist, frames) if dist else super().glance(frames)
+        is_seen = _distributed() or any(f.f_code.co_name == "init_process_group" for f in frames)
+        return collectives.glance(frames) if is_seen else super().glance(frames)
 
-    def examine(self, glanced: Collectives) -> Collectives:
-        return collectives.examine(glanced) if _distributed() else glanced
+    def recorded_calls(self, aside: set[str], calendar: Calendar) -> RecordedCalls | None:
+        return collectives.recorded_calls(aside, calendar)
+
+    def device_state(self) -> DeviceState | None:
+        if (cuda := _cuda_in_use()) is None:
+            return None
+        try:
+            streams = [*self._streams, *map(cuda.default_stream, _devices_in_use(cuda))]
+            return "idle" if all(stream.query() for stream in streams) else "busy"
+        except RuntimeError:
+            return "failed"
+
+    def say_what_is_off(self) -> None:
+        if flight_recorder.NCCL in flight_recorder.backends_in_use():
+            flight_recorder.say_if_off()
 
     def awaited_loader_worker(self, frames: list[FrameType]) -> LoaderWorker | None:
         return awaited_worker(frames)
@@ -108,3 +129,13 @@ def _distributed() -> Any:
     """torch.distributed while it has a default group, and else None."""
     dist = sys.modules.get("torch.distributed")
     return dist if dist is not None and dist.is_available() and dist.is_initialized() else None
+
+
+def _cuda_in_use() -> Any:
+    cuda = sys.modules.get("torch.cuda")
+    return cuda if cuda is not None and cuda.is_initialized() else None
+
+
+def _devices_in_use(cuda: Any) -> list[int]:
+    """Asking any other device about a stream would create a context on it."""
+    return [index for index in range(cuda.device_count()) if cuda.memory_reserved(index)]

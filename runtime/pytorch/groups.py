@@ -9,10 +9,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ...analysis.hangs.dumps import Entry
 from ...common.log import warn_once
 from ...formats.trace import GroupMetadata
 from ..profiling.pairing import GlooCalls, Issued
-from .flight_recorder import GLOO, Entry, recorded_entries
+from .flight_recorder import GLOO, process_groups, recorded_entries
 
 _CLOCK_SLACK_NS = 10**9
 
@@ -27,7 +28,7 @@ def describe_groups() -> list[GroupMetadata]:
             rank=group.rank(),
             ranks=dist.get_process_group_ranks(group),
         )
-        for group in _groups()
+        for group in process_groups()
     ]
 
 
@@ -89,20 +90,9 @@ class GlooWatch:
         ]
 
 
-def _groups() -> list[Any]:
-    """In the order of their creation."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return []
-    known = getattr(getattr(dist.distributed_c10d, "_world", None), "pg_map", None)
-    if known is None:
-        warn_once("this torch does not list its process groups, so traces name only the default")
-        return [dist.group.WORLD]
-    return [group for group in known if isinstance(group, dist.ProcessGroup)]
-
-
 def _gloo_backends() -> dict[str, Any]:
     backends = {}
-    for group in _groups():
+    for group in process_groups():
         with suppress(RuntimeError, AttributeError):  # The group has no backend for the CPU.
             backend = group._get_backend(torch.device("cpu"))
             if backend.name() == "gloo":

@@ -5,11 +5,14 @@ import os
 import sys
 from dataclasses import dataclass
 from types import FrameType
+from typing import Literal
 
+from ...analysis.hangs.calls import UNNAMED, Calendar, CommCall
+from ...analysis.hangs.dumps import RecordedCalls
 from ...formats.stall_report import Collective, LoaderWorker
 from .store import Store
 
-UNNAMED = "collective"
+DeviceState = Literal["idle", "busy", "failed"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Collectives:
     certain: bool = True
     timeout: float | None = None  # of the group that it waits in, in seconds
     blocks_host: bool = True  # False where only the device waits, and the host may be at work
+    on_stack: CommCall | None = None  # the call that the host is in, as far as its stack shows
 
     @property
     def waiting(self) -> bool:
@@ -32,6 +36,8 @@ class Backend:
     store_is_a_server = False
     """A server forgets a value that is overwritten. A FileStore keeps them all, and grows."""
     first_rank_hosts_store = False
+    awaits_store_host = False
+    """This rank tries to reach a store that rank 0 has not opened yet."""
 
     def __init__(self, rank: int = 0, world_size: int = 1) -> None:
         self.rank, self.world_size = rank, world_size
@@ -61,9 +67,16 @@ class Backend:
             return Collectives()
         return Collectives(Collective(UNNAMED, finished=True), certain=False)
 
-    def examine(self, glanced: Collectives) -> Collectives:
-        """Add what only a costly look can tell. It is for a stall, after a first answer."""
-        return glanced
+    def recorded_calls(self, aside: set[str], calendar: Calendar) -> RecordedCalls | None:
+        """Costly, and only for a stall. `aside` are the ids of the threads that do not train."""
+        return None
+
+    def device_state(self) -> DeviceState | None:
+        """Whether the training's stream has work left. Only for a stall: it spoils a capture."""
+        return None
+
+    def say_what_is_off(self) -> None:
+        """Once, at a run's start: a setting that would make a verdict on a hang surer."""
 
     def awaited_loader_worker(self, frames: list[FrameType]) -> LoaderWorker | None:
         return None

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from ...analysis.hangs.snapshot import Snapshot
+from ...analysis.hangs.verdict import StallVerdict, judge
 from ...common.log import warn
 from ...formats.stall_report import RankState
 from ..ranks.link import RankLink
 from .messages import STALLS, Ruling, StallState, Status
-from .snapshot import Snapshot
 from .timer import Limits
-from .verdict import StallVerdict, is_deadlock, judge
 
 _FEW_RANKS = 8  # Their posts are weighed at every look, since this rank's own may have changed.
 _MOST_SLOW_RANKS = 8
@@ -136,7 +136,7 @@ class Judge:
             ruling.asks_all, self._answered_at, self.has_all_other_answers = True, math.inf, False
             return
         ruling.is_open = ruling.asks_all = False
-        ruling.is_deadlock = all(s.is_blocked for s in ranks.values()) and is_deadlock(verdict)
+        ruling.is_deadlock = all(s.is_blocked for s in ranks.values()) and verdict.is_deadlock
         if ruling.is_deadlock or _has_unjudged(ruling, ranks, gone):
             ruling.judged, self._judged_at = ruling.inquiry, now
             culprits = [(each.rank, ranks[each.rank].since) for each in verdict.culprits]

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import dropwhile
 
-from ...common.frames import frames_of
-from ...formats.stall_report import TRAINING_THREAD, Activity, Frame, RankState
+from ...analysis.hangs.lines import users_line
+from ...analysis.hangs.snapshot import Snapshot
+from ...formats.stall_report import START_UP, TRAINING_THREAD, Activity, Frame, RankState
 from ..ranks.backend import Backend, Collectives
 from ..steps.phases import DATA, is_regular
 from ..steps.recorder import Recorder
+from .examination import Examination
 from .messages import Status
 from .processes import Process, this_process
-from .snapshot import Snapshot
-from .stacks import all_stacks, thread_stack, users_line
+from .stacks import all_stacks, as_stack, training_frames, training_stack
 from .timer import Limits, PhaseTimer, Reading
 from .work import DEBUGGER, WorkWatch, is_in_debugger
 
@@ -86,15 +87,18 @@ class ThisRank:
         )
 
     def line(self) -> Frame | None:
-        return users_line(thread_stack(self.process.training_thread))
+        return users_line(training_stack(self.process.training_thread))
 
     def snapshot(self, with_dump: bool) -> Snapshot:
         reading, limits, thread = self.reading, self.limits, self.process.training_thread
-        seen = self._backend.glance(list(frames_of(thread)))
-        seen = self._backend.examine(seen) if with_dump else seen
+        frames, examination = training_frames(thread), None
+        seen = self._backend.glance(frames)
+        if with_dump and reading.seconds >= limits.notice_seconds:
+            examination = Examination(self._backend, self.recorder, seen, frames, thread)
+            seen = examination.seen
         stacks = all_stacks(thread)
         line = users_line(stacks[TRAINING_THREAD])
-        worker = self._backend.awaited_loader_worker(list(frames_of(thread)))
+        worker = self._backend.awaited_loader_worker(frames)
         forked = self.process.forked_childs_stack(worker.pid) if worker else ()
         if worker and (own := tuple(dropwhile(lambda f: f.function != "_worker_loop", forked))):
             stacks[f"loader worker {worker.index}"], line = own, users_line(own) or line
@@ -109,10 +113,13 @@ class ThisRank:
         state = replace(
             state, seconds=round(reading.seconds, 2), collective=seen.last, worker=worker
         )
-        return Snapshot(state, stacks, seen.certain)
+        snapshot = Snapshot(state, stacks, seen.certain or worker is not None)
+        return examination.added_to(snapshot) if examination else snapshot
 
     def farewell(self, note: str) -> Snapshot:
-        stack = thread_stack(self.process.training_thread)
+        stack = training_stack(self.process.training_thread)
+        if self.reading.position.phase == START_UP:  # It has gone on, into a run of its own.
+            return Snapshot(self._state("unwatched", None, "got past start-up"))
         return Snapshot(self._state("left", users_line(stack), note), {TRAINING_THREAD: stack})
 
     def _state(self, activity: Activity, line: Frame | None, note: str | None) -> RankState:
@@ -121,7 +128,8 @@ class ThisRank:
 
     def _look_closely(self, neighbours: Sequence[Process]) -> None:
         reading, limits, thread = self.reading, self.limits, self.process.training_thread
-        seen, stack = self._backend.glance(list(frames_of(thread))), thread_stack(thread)
+        frames = training_frames(thread)
+        seen, stack = self._backend.glance(frames), as_stack(frames)
         self._is_in_debugger = is_in_debugger(stack)
         if self._is_in_debugger:
             reading = self._hold_at(limits.look_seconds)
@@ -147,6 +155,9 @@ class ThisRank:
             for watch in self._neighbours.values():
                 watch.look(())
         is_at_work = self._work is not None and self._work.seen_within(limits.shortest)
+        if is_at_work and limits.work_is_progress:
+            reading = self._hold_at(limits.look_seconds)
+            self._next_costly_look = limits.shortest
         self._is_waiting = seen.waiting and (seen.blocks_host or not is_at_work)
         is_unseen = not seen.certain and not reading.position.phase.startswith(DATA)
         self.may_be_waiting = self._is_waiting or is_unseen

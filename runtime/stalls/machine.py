@@ -13,11 +13,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from ...analysis.hangs.snapshot import Snapshot
+from ...formats.stall_report import START_UP
 from ..ranks.link import RankLink
 from .judge import Judge
 from .local_rank import ThisRank
 from .messages import STALLS, Ruling, StallState, Status
-from .snapshot import Snapshot
 
 HEALTHY, SLOW, STALLED, JUDGED, CUT_OFF, ABORTING, LEFT = StallState
 _STORE_SECONDS = 2.0  # Beyond a round: a store that is silent for this long in a stall is gone.
@@ -107,7 +108,7 @@ class StallMachine:
             return ABORTING
         has_verdict = self._asked_in == self.ruling.judged
         if not state.is_stall:
-            if self._is_overdue() or (has_verdict and self.ruling.is_deadlock):
+            if self._is_overdue(status) or (has_verdict and self.ruling.is_deadlock):
                 return JUDGED if has_verdict else STALLED
             reading = self._local.reading
             is_slow = reading.seconds > reading.slow_after and not status.is_waiting
@@ -125,9 +126,11 @@ class StallMachine:
             return STALLED
         return state
 
-    def _is_overdue(self) -> bool:
+    def _is_overdue(self, status: Status) -> bool:
         local = self._local
         is_excused = local.may_be_waiting and self._clock() < self._wait_until
+        # A start-up may take as long as it likes, until others wait for it.
+        is_excused |= status.phase == START_UP and not status.is_blocked
         is_late = local.reading.seconds > local.reading.limit and not is_excused
         return is_late or local.times_out_in is not None
 

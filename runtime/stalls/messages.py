@@ -5,11 +5,12 @@ from enum import Enum
 
 import msgspec
 
+from ...analysis.hangs.calls import UNNAMED
+from ...analysis.hangs.snapshot import Snapshot
 from ...formats.stall_report import Collective, RankState
-from ..ranks.backend import UNNAMED
 from ..ranks.link import Topic
 from .processes import Process
-from .snapshot import Snapshot, of_silent_rank
+from .unheard import of_silent_rank
 
 _WAITING_WITNESSES = 1_024
 _SOME_COLLECTIVE = Collective(UNNAMED)

@@ -18,8 +18,9 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from ...analysis.hangs.snapshot import Frames
 from ...common.processes import ProcessState, pid_namespace, state_of
-from .stacks import Frames, read_dump
+from .stacks import read_dump
 
 # No launcher uses it, and a process that has lost its handler ignores it.
 DUMP_SIGNAL = int(getattr(signal, "SIGURG", 0))

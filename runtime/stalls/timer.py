@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ...formats.stall_report import START_UP
 from ..steps.phases import PROFILER, is_regular
 from ..steps.recorder import Position, Recorder
 from ..steps.timeline import Section
@@ -19,6 +20,8 @@ class Limits:
     grace_seconds: float = 600.0
     abort_seconds: float = 300.0
     aborts: bool = False
+    work_is_progress: bool = False
+    """Where nothing marks validations and checkpoints, a rank that shows work is in one."""
 
     def of_phase(
         self, phase: str, usual: float | None, sections: Sequence[Section] = ()
@@ -26,6 +29,8 @@ class Limits:
         """The seconds after which a stay in this phase is slow, and after which it is a stall."""
         if own := [section.seconds for section in sections if section.seconds]:
             return math.inf, own[-1]
+        if phase == START_UP:
+            return max(self.shortest, self.grace_seconds / 5), self.grace_seconds
         if usual is None or phase == PROFILER:  # Its start and its export have nothing in common.
             return math.inf, self.grace_seconds
         unusual = max(self.stall_seconds, self.stall_factor * usual)

@@ -12,6 +12,10 @@ from typing import Literal
 
 from msgspec.structs import asdict
 
+from ...analysis.hangs.report import build_report, log_text
+from ...analysis.hangs.snapshot import Snapshot
+from ...analysis.hangs.verdict import StallVerdict, judge
+from ...analysis.hangs.wording import CULPRIT
 from ...common.guard import guarded, shielded
 from ...common.polling import comes_true
 from ...common.worker import Worker
@@ -22,14 +26,13 @@ from ..run.run import Run
 from ..steps.phases import PROFILER
 from . import wording
 from .abort import ABORT_STATUS, LONGEST_ABORT_SECONDS, end_job
-from .evidence import add_source, build_report, log_text, write_report
 from .judge import Judge
 from .local_rank import ThisRank
 from .machine import ABORTING, CUT_OFF, SLOW, STALLED, StallMachine
+from .report_files import add_source, write_report
 from .sentinel import Beat
-from .snapshot import Snapshot, of_silent_rank, without_store
 from .timer import Reading
-from .verdict import StallVerdict, judge
+from .unheard import of_silent_rank, without_store
 
 OnStall = Literal["log", "abort"] | Callable[[StallReport], object]
 
@@ -165,7 +168,8 @@ class StallWatch:
         """Without the store there is no leader. The last rank is farthest from the store's host."""
         run = self._run
         speaker = run.world_size - 1 if run.backend.first_rank_hosts_store else 0
-        is_unheard = not run.link.has_store  # No other rank can show this one's stack.
+        # Without any store, no other rank can show this one's stack.
+        is_unheard = not (run.link.has_store or run.backend.awaits_store_host)
         speaks = run.rank == speaker or is_unheard
         if speaks or not (run.link.is_linked or self._rank.may_be_waiting):
             own = self._rank.snapshot(with_dump=True)
@@ -175,6 +179,9 @@ class StallWatch:
 
     def _store_host(self) -> Snapshot | None:
         run, last_heard = self._run, self._machine.ruling.first_rank
+        if run.backend.awaits_store_host:
+            note = "it has not reached init_process_group, or MASTER_ADDR does not lead to it"
+            return Snapshot(RankState(0, "silent", note=note))
         if run.rank == 0 or not (run.backend.first_rank_hosts_store and run.link.is_linked):
             return None
         return (
@@ -189,8 +196,8 @@ class StallWatch:
         stem = f"stalls/{run.id}-{name}"
         finding = Finding(
             kind="culprit",
-            prefix=wording.CULPRIT,
-            evidence=wording.culprit_clauses(verdict),
+            prefix=CULPRIT,
+            evidence=report.message.removeprefix(CULPRIT),
             advice=report.advice,
             details=f"{log_text(report)}\n  Every rank's stacks: {folder.url(stem)}.txt",
             train_step=report.train_step or 0,
@@ -199,7 +206,7 @@ class StallWatch:
             figures={"report": f"{stem}.json"},
         )
         self._report(finding, run.link.has_store or self._is_aloud)
-        self._output.later(lambda: write_report(folder, f"{stem}.json", report))
+        self._output.later(lambda: write_report(folder, stem, report))
         if callable(on_stall):
             self._users_thread.submit(self._output.flush)
             self._users_thread.submit(partial(shielded("on_stall")(on_stall), report))

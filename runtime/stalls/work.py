@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import psutil
 
+from ...analysis.hangs.lines import framework_of
+from ...analysis.hangs.snapshot import Frames
 from ...common.formatting import byte_size
-from .stacks import Frames, framework_of
 
 DEBUGGER = "it sits in a debugger"
 

@@ -37,7 +37,7 @@ class Fault:
 
     @property
     def culprits(self):
-        return self.ranks if self.cause not in ("collective", "slowdown", "data_bound") else ()
+        return () if self.ranks == EVERY_RANK else self.ranks
 
 
 def _hang(name, place, phase, function, **options):
@@ -67,7 +67,7 @@ FAULTS = (
     _silence("GIL", "gil", "holds the GIL", " in forward (host"),
     _silence("frozen rank", "freeze", "is stopped"),
     _silence("frozen store host", "freeze", "hosts the store", ranks=(0,)),
-    Fault("all wait in recv", "hook", "recv", "collective", ("all 3",), EVERY_RANK, aborts=True),
+    Fault("all wait in recv", "hook", "recv", "mismatch", ("all 3",), EVERY_RANK, aborts=True),
     _leave("loader ends early", "left the loop"),
     Fault("extra collective", "forward", "broadcast", "mismatch", ("broadcast",), aborts=True),
     _silence("frozen, abort", "freeze", "is stopped", aborts=True),

@@ -4,6 +4,7 @@ import functools
 from dataclasses import replace
 from types import SimpleNamespace
 
+from stepwatch.analysis.hangs.snapshot import Snapshot
 from stepwatch.formats.stall_report import Collective, Frame, RankState
 from stepwatch.runtime.profiling.listener import Listener
 from stepwatch.runtime.profiling.schedule import Schedule
@@ -16,7 +17,6 @@ from stepwatch.runtime.run.output import Output
 from stepwatch.runtime.run.run import Run
 from stepwatch.runtime.stalls.messages import Status
 from stepwatch.runtime.stalls.processes import Process
-from stepwatch.runtime.stalls.snapshot import Snapshot
 from stepwatch.runtime.stalls.timer import Limits, Reading
 from stepwatch.runtime.stalls.watch import StallWatch
 from stepwatch.runtime.steps.recorder import Position, Step

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import stepwatch
 from stepwatch.integrations.loop import TimeMonitor, track
-from stepwatch.runtime.pytorch import collectives, flight_recorder
+from stepwatch.runtime.pytorch import flight_recorder
 
 LIMITS = {"stall_seconds": 1.5, "stall_factor": 0, "grace_seconds": 60, "abort_seconds": 1}
 
@@ -67,13 +67,13 @@ def deadlock_in_a_checkpoint(rank):
     train(each, on_stall="abort")
 
 
-def counted_dump(*recorders):
+def counted_dumps(dumps=flight_recorder.dumps):
     print("a full dump", flush=True)
-    return flight_recorder.recorded_entries(*recorders)
+    return dumps()
 
 
 if __name__ == "__main__":
-    collectives.recorded_entries = counted_dump
+    flight_recorder.dumps = counted_dumps
     dist.init_process_group("gloo")
     for scenario in (
         slow_checkpoint,

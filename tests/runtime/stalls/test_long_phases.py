@@ -42,4 +42,5 @@ def test_a_deadlock_in_a_rare_phase_is_a_stall_and_is_aborted(ranks):
     assert [rank.status for rank in ranks] == [86, 86]
     first = logs(ranks, "deadlock_in_a_checkpoint")[0]
     assert re.search(r"STALL on rank 0: \d\.\d s in checkpoint", first)
-    assert "in a different collective" in first
+    assert "the calls of ranks 0-1 do not match, and nothing shows who diverged" in first
+    assert "a full dump" in first

@@ -4,8 +4,9 @@ import threading
 
 import pytest
 
+from stepwatch.analysis.hangs.lines import users_line
 from stepwatch.formats.stall_report import Frame
-from stepwatch.runtime.stalls.stacks import read_dump, thread_stack, users_line
+from stepwatch.runtime.stalls.stacks import read_dump, training_stack
 
 SITE = "/env/site-packages"
 SCRIPT, TRAINER, TORCH = "/job/train.py", f"{SITE}/lightning/loop.py", f"{SITE}/torch/loader.py"
@@ -27,7 +28,7 @@ def test_the_users_line_is_the_innermost_that_is_theirs(files, line):
 
 def test_a_dump_reads_as_the_live_stack(tmp_path):
     with open(tmp_path / "dump", "w") as file:
-        _, live = faulthandler.dump_traceback(file), thread_stack(threading.get_ident())
+        _, live = faulthandler.dump_traceback(file), training_stack(threading.get_ident())
     dumped = read_dump((tmp_path / "dump").read_text())[threading.get_ident()]
     assert dumped[-1].function == "test_a_dump_reads_as_the_live_stack"
     assert dumped[-1] in live

@@ -1,19 +1,17 @@
-"""From a verdict to its report: the record, the lines for the log, and the files."""
+"""From a verdict to its report: the record, and its text for the log and for a file."""
 
-import functools
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import groupby
 
 from ...common.formatting import duration, printable, rank_list
-from ...formats.run_folder import RunFolder
+from ...common.grouping import group_by
 from ...formats.stall_report import TRAINING_THREAD, Frame, RankState, Stack, StallReport
-from .snapshot import Snapshot
-from .stacks import Frames, framework_of, with_source
+from .lines import framework_of
+from .snapshot import Frames, Snapshot
 from .verdict import StallVerdict
-from .wording import CULPRIT, advice, culprit_clauses, whereabouts
+from .wording import ADVICE, CULPRIT, culprit_clauses, whereabouts
 
 _MOST_LOGGED_STACKS = 3
 
@@ -28,24 +26,10 @@ def build_report(run_id: str, verdict: StallVerdict, snapshots: Sequence[Snapsho
         cause=verdict.cause,
         culprits=culprits,
         message=CULPRIT + culprit_clauses(verdict),
-        advice=advice(verdict),
+        advice=ADVICE[verdict.cause],
         train_step=steps.most_common(1)[0][0] if steps else None,
         ranks=verdict.ranks,
-        stacks=_grouped_stacks(snapshots, set(culprits)),
-    )
-
-
-def add_source(report: StallReport) -> StallReport:
-    """Fill in each frame's line of code. This reads files, which can block."""
-    fill = functools.cache(with_source)
-    return replace(
-        report,
-        ranks=tuple(
-            replace(rank, line=fill(rank.line)) if rank.line else rank for rank in report.ranks
-        ),
-        stacks=tuple(
-            replace(stack, frames=tuple(map(fill, stack.frames))) for stack in report.stacks
-        ),
+        stacks=grouped_stacks(snapshots, set(culprits)),
     )
 
 
@@ -58,23 +42,17 @@ def log_text(report: StallReport) -> str:
         and (not report.culprits or set(stack.ranks) & set(report.culprits))
     ]
     shown = telling[: _MOST_LOGGED_STACKS if report.culprits else 1]
-    stacks = [_stack_text(stack, fold=True) for stack in shown]
+    stacks = [stack_text(stack, fold=True) for stack in shown]
     return "\n".join([*stacks, f"  Next: {report.advice}"])
 
 
-def write_report(folder: RunFolder, name: str, report: StallReport) -> None:
-    """`name` ends in .json. A .txt twin is there for reading."""
-    folder.write_json(name, vars(report))
-    sections = [
-        f"{printable(report.message)}\nNext: {report.advice}",
-        _ranks_text(report.ranks),
-        *(_stack_text(stack, fold=False) for stack in report.stacks),
-    ]
-    text = "\n\n".join(sections) + "\n"
-    folder.write_bytes(name.removesuffix(".json") + ".txt", text.encode(errors="replace"))
+def whole_text(report: StallReport) -> str:
+    heading = f"{printable(report.message)}\nNext: {report.advice}"
+    stacks = (stack_text(stack, fold=False) for stack in report.stacks)
+    return "\n\n".join([heading, ranks_text(report.ranks), *stacks]) + "\n"
 
 
-def _grouped_stacks(snapshots: Sequence[Snapshot], culprits: set[int]) -> tuple[Stack, ...]:
+def grouped_stacks(snapshots: Sequence[Snapshot], culprits: set[int]) -> tuple[Stack, ...]:
     having: dict[tuple[str, Frames], list[int]] = defaultdict(list)
     for snapshot in snapshots:
         for thread, frames in snapshot.stacks.items():
@@ -88,7 +66,7 @@ def _grouped_stacks(snapshots: Sequence[Snapshot], culprits: set[int]) -> tuple[
     return tuple(sorted(stacks, key=interest))
 
 
-def _stack_text(stack: Stack, fold: bool) -> str:
+def stack_text(stack: Stack, fold: bool) -> str:
     thread = "training thread" if stack.thread == TRAINING_THREAD else stack.thread
     lines = [f"  Stack of {rank_list(stack.ranks)}, {thread} (most recent call last):"]
     outer, innermost = stack.frames[:-1], stack.frames[-1:]
@@ -109,16 +87,23 @@ def _frame_lines(frames: Sequence[Frame]) -> Iterator[str]:
             yield f"      {frame.code}"
 
 
-def _ranks_text(ranks: Sequence[RankState]) -> str:
-    lines = []
-    for rank in ranks:
-        line = f"  rank {rank.rank}: {rank.activity}"
-        if rank.seconds is not None:
-            line += f" for {duration(rank.seconds)}"
-        if rank.host is not None:
-            line += f", {whereabouts(rank)} (host {rank.host}, pid {rank.pid})"
-        if call := rank.collective:
-            line += f"; {'last ran' if call.finished else 'waits in'} {call}"
-            line += f", sizes {[list(size) for size in call.sizes]}" if call.sizes else ""
-        lines.append(printable(line))
-    return "\n".join(lines)
+def ranks_text(ranks: Sequence[RankState]) -> str:
+    """Ranks of which the same is known share a line."""
+    alike = group_by(ranks, lambda rank: printable(_standing(rank)))
+    return "\n".join(
+        f"  {rank_list(r.rank for r in those)}: {text}" for text, those in alike.items()
+    )
+
+
+def _standing(rank: RankState) -> str:
+    text: str = rank.activity
+    if rank.seconds is not None:
+        text += f" for {duration(rank.seconds)}"
+    if rank.host is not None:
+        text += f", {whereabouts(rank)} (host {rank.host}, pid {rank.pid})"
+    elif rank.activity in ("silent", "unwatched") and rank.note:
+        text = rank.note
+    if call := rank.collective:
+        text += f"; {'last ran' if call.finished else 'waits in'} {call}"
+        text += f", sizes {[list(size) for size in call.sizes]}" if call.sizes else ""
+    return text

@@ -1,16 +1,11 @@
-"""What a rank shows of itself when a stall is judged."""
+"""What can be said of ranks that do not speak for themselves."""
 
-from __future__ import annotations
+from dataclasses import replace
 
-import functools
-import zlib
-from dataclasses import dataclass, field, replace
-
-import msgspec
-
+from ...analysis.hangs.lines import users_line
+from ...analysis.hangs.snapshot import Snapshot
 from ...formats.stall_report import TRAINING_THREAD, RankState
 from .processes import Process
-from .stacks import Frames, users_line
 
 _SILENCES = {
     "stopped": "the process is stopped",
@@ -18,31 +13,6 @@ _SILENCES = {
     "alive": "the process runs, so a call holds the GIL",
     None: "frozen, killed, or in a call that holds the GIL",
 }
-
-
-@dataclass(frozen=True, slots=True)
-class Snapshot:
-    state: RankState
-    stacks: dict[str, Frames] = field(default_factory=dict)
-    wait_is_certain: bool = True
-
-    def packed(self) -> bytes:
-        stacks = zlib.compress(msgspec.json.encode(self.stacks), 1)
-        return msgspec.msgpack.encode((self.state, stacks, self.wait_is_certain))
-
-    @classmethod
-    def unpack(cls, data: bytes) -> Snapshot:
-        state, stacks, is_certain = _decoder.decode(data)
-        return cls(state, _unpack_stacks(stacks), is_certain)
-
-
-_decoder = msgspec.msgpack.Decoder(tuple[RankState, bytes, bool])
-
-
-@functools.lru_cache(maxsize=64)
-def _unpack_stacks(packed: bytes) -> dict[str, Frames]:
-    """Thousands of ranks have the same stacks, and share one copy."""
-    return msgspec.json.decode(zlib.decompress(packed), type=dict[str, Frames])
 
 
 def of_silent_rank(last_heard: RankState, process: Process | None) -> Snapshot:
