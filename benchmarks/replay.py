@@ -23,6 +23,8 @@ WITHOUT = {
     "noise": ("straggler", {"chance": 1.0}),
     "turns-error": ("imbalance", {"standard_errors": 0.0, "most_of_one_rank": 1.0}),
     "bunching": ("pauses", {"chance": 1.0}),
+    "slowdown-noise": ("slowdown", {"above_noise": 0.0}),
+    "slowdown-paused": ("slowdown", {"most_paused_share": 1e9}),
 }
 WITHIN_STEPS = {"a rank at twice the time": 6, "a rank 20% slower": 30}
 

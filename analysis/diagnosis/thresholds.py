@@ -59,11 +59,16 @@ class SlowdownRules:
     block_steps: int = 10
     block_seconds: float = 0.25
     least_blocks: int = 4
+    above_noise: float = 4.0
+    noisy_blocks: int = 24
+    """Needed where the growth is under `above_noise` times the usual change from block to block."""
     least_seconds: float = 0.002
     slower: float = 1.25
     slower_seconds: float = 30.0
     much_slower: float = 1.8
     much_slower_seconds: float = 2.0
+    most_paused_share: float = 0.25
+    """If pauses and waits for a CPU on any rank make this much of it, it is left to their lines."""
     starved_patience_seconds: float = 120.0
     data_share: float = 0.5
     data_seconds: float = 2.0

@@ -33,6 +33,7 @@ class PaceDiagnosis:
         self._table = JobTable(world_size)
         self._pauses = PauseLog(thresholds.pauses)
         self._slowdowns = Slowdowns(thresholds.slowdown)
+        self._longer_waits: Finding | None = None
         self._batches = 0.0
         self._explained_at = -math.inf
         self._phases: dict[int, str] = {}
@@ -69,13 +70,19 @@ class PaceDiagnosis:
             self._lost[name] += rest.mean() * batches - in_steps
         if findings or paused or self._slow_since:
             self._explained_at = self.seconds
-        return findings + paused
+        waits, self._longer_waits = self._longer_waits, None
+        return findings + paused + ([waits] if waits and not self._explains_waits() else [])
 
     def add_own(self, steps: Table) -> list[Finding]:
         """The findings on the whole job in rank 0's own steps that no other line explains."""
-        findings = [each for each in self._slowdowns.add(steps) if not self._explains(each)]
-        if any(each.kind == "slowdown" and each.phase not in (DATA, WAITING) for each in findings):
-            self._slowdowns.count_the_last()  # Those two are losses already.
+        findings = []
+        for finding in self._slowdowns.add(steps):
+            if finding.phase == WAITING:
+                self._longer_waits = finding  # The other ranks' digests may yet explain them.
+            elif finding.phase not in self._phases.values():
+                findings.append(finding)
+                if finding.kind == "slowdown" and finding.phase != DATA:  # That is a loss already.
+                    self._slowdowns.count_the_last()
         return findings
 
     def lost(self) -> dict[LossName, float]:
@@ -87,11 +94,13 @@ class PaceDiagnosis:
         own = {name for name in self._lost if name.kind in ("straggler", "imbalance")}
         return own | self._pauses.said()
 
-    def _explains(self, slowdown: Finding) -> bool:
-        if slowdown.phase != WAITING:
-            return slowdown.phase in self._phases.values()
+    def _explains_waits(self) -> bool:
+        change, rules = self._slowdowns.last, self._thresholds.slowdown
+        paused = self._table.paused[:, -rules.least_blocks * rules.block_steps :].max(axis=0)
+        growth = (change.after - change.before) * len(paused)
         # A line from long before must not hide that the network has become slower.
-        return self.seconds - self._explained_at <= 2 * self._slowdowns.last_took_seconds
+        is_recent = self.seconds - self._explained_at <= 2 * change.seconds
+        return is_recent or bool(paused.sum(dtype=float) > rules.most_paused_share * growth)
 
     def _find_causes(self) -> Causes:
         table = self._table

@@ -1,6 +1,7 @@
 """Notices that the whole job has become slower for good, or that it mostly waits for data."""
 
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,14 @@ from ..steps.phases import STEP_PHASES, WAITING
 from .step_table import COLUMNS, DATA, OWN, STARVED, WHOLE, Table
 
 _BLOCKS_OF_HISTORY = 24
+
+
+class Change(NamedTuple):
+    """A step's seconds before and after, and how long the change has lasted."""
+
+    before: float
+    after: float
+    seconds: float
 
 
 class _Streak:
@@ -44,9 +53,9 @@ class Slowdowns:
         self.lost_seconds = 0.0
         """What steps have taken beyond their first pace, since a slowdown that was `counted`."""
         self._former_seconds: float | None = None
-        self.last_took_seconds = 0.0
-        """How long the last slowdown had lasted when it was found."""
-        self._latest: tuple[float, float] = 0.0, 0.0  # The pace before it, and its loss so far.
+        self.last = Change(0.0, 0.0, 0.0)
+        """The last slowdown, as it was found."""
+        self._paces: deque[float] = deque(maxlen=2 * _BLOCKS_OF_HISTORY)
         self._with_spikes: deque[tuple[float, float, float, int]] = deque(maxlen=_BLOCKS_OF_HISTORY)
         self._sum = np.zeros(COLUMNS, np.float32)
         self._slowest = np.zeros(COLUMNS, np.float32)
@@ -59,8 +68,8 @@ class Slowdowns:
     def count_the_last(self) -> None:
         """The last slowdown has no better explanation, so it is a loss of its own."""
         if self._former_seconds is None:
-            self._former_seconds, lost = self._latest
-            self.lost_seconds += lost
+            self._former_seconds = self.last.before
+            self.lost_seconds += self.last.seconds * (1 - self.last.before / self.last.after)
 
     def add(self, table: Table) -> list[Finding]:
         findings, rules = [], self._rules
@@ -97,6 +106,7 @@ class Slowdowns:
 
     def _slowdown(self, block: Table, seconds: float) -> Finding | None:
         rules = self._rules
+        self._paces.append(float(block[WHOLE]))
         if len(self._baseline) < 3:
             self._baseline.append(block)
             return None
@@ -121,10 +131,12 @@ class Slowdowns:
         is_large = after[WHOLE] > before[WHOLE] * rules.much_slower
         patience = rules.much_slower_seconds if is_large else rules.slower_seconds
         patience = rules.starved_patience_seconds if starved else patience
-        if not self._slow.lasted(rules.least_blocks, patience):
+        # In a noisy job, a few blocks in a row are slow by chance.
+        jumps = np.abs(np.diff(list(self._paces)[: -len(self._slow.blocks)]))
+        is_clear = grown[WHOLE] * len(jumps) >= rules.above_noise * jumps.sum()
+        if not self._slow.lasted(rules.least_blocks if is_clear else rules.noisy_blocks, patience):
             return None
-        self.last_took_seconds = self._slow.seconds
-        self._latest = float(before[WHOLE]), self._slow.seconds * float(grown[WHOLE] / after[WHOLE])
+        self.last = Change(float(before[WHOLE]), float(after[WHOLE]), self._slow.seconds)
         self._baseline = deque(self._slow.blocks, maxlen=_BLOCKS_OF_HISTORY)
         self._slow = _Streak()
         return _describe_slowdown(before, after, starved)

@@ -101,3 +101,17 @@ def test_a_slowdown_that_is_counted_loses_what_the_steps_take_longer():
         if slowdowns.add(rows):
             slowdowns.count_the_last()
     assert slowdowns.lost_seconds == pytest.approx(400 * 0.150, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("made", "steps"),
+    [
+        (lambda: replay.healthy("a busy machine", 0, 2000), 1000),
+        (lambda: replay.healthy("a busy machine", 3, 2000), 200),
+        (lambda: replay.uneven(9, 2000), 1040),
+    ],
+)
+def test_another_ranks_lack_of_cpu_and_a_run_of_bad_luck_are_no_slowdown(made, steps):
+    made = made()
+    made.tables = made.tables[:, :steps]
+    assert [each for _, each in made.findings(40) if each.kind == "slowdown"] == []
