@@ -4,6 +4,7 @@
 
 The run folders are generated. Each is closed in a fresh process, as a job would close it, so the
 times include our imports. The last column is Chromium's time until every chart is drawn.
+Then a sweep of short, real Lightning fits shows what they leave on the disk.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from tests.reports.browser import chromium, open_page, wait_for_charts
 from tests.reports.made_up import long_run
 
 LIMIT_BYTES = 5_000_000
+LIMIT_OF_A_FIT_BYTES = 40_000
 # ranks, steps, pace events, profile windows
 CASES = [(2, 40, 40, 0), (8, 10_000, 500, 1), (1024, 10**6, 2000, 1), (1024, 10**6, 2000, 50)]
 CLOSE = """
@@ -36,6 +38,17 @@ for _ in range(2):
     began = time.process_time()
     leave_run(run, member)
     print(time.process_time() - began)
+"""
+SWEEP = """
+import sys
+from lightning.pytorch import Trainer
+from lightning.pytorch.demos.boring_classes import BoringModel
+from stepwatch import TimeMonitor
+
+for _ in range(int(sys.argv[2])):
+    quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    limits = dict(max_steps=20, limit_val_batches=0, accelerator="cpu")
+    Trainer(callbacks=[TimeMonitor()], default_root_dir=sys.argv[1], **quiet, **limits).fit(BoringModel())
 """
 
 
@@ -60,7 +73,19 @@ def main() -> int:
                 f"{ranks:5,} {steps:10,} {windows:8} {sizes[-1] / 1e6:6.2f} "
                 f"{first:12.2f} {again:12.2f} {drawn:>10}"
             )
-    return int(max(sizes) >= LIMIT_BYTES)
+    return int(max(sizes) >= LIMIT_BYTES or _sweep(10 if quick else 200) >= LIMIT_OF_A_FIT_BYTES)
+
+
+def _sweep(fits: int) -> float:
+    """The bytes of one fit's report."""
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(
+            [sys.executable, "-c", SWEEP, folder, str(fits)], capture_output=True, check=True
+        )
+        reports = [page.stat().st_size for page in Path(folder).rglob("report.html")]
+        everything = sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
+    print(f"{len(reports)} fits: {sum(reports) / 1e6:.1f} MB of reports, {everything / 1e6:.1f} MB in all")
+    return sum(reports) / fits
 
 
 def _seconds_to_draw(browser, path) -> float:
