@@ -48,7 +48,8 @@ from stepwatch import TimeMonitor
 for _ in range(int(sys.argv[2])):
     quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
     limits = dict(max_steps=20, limit_val_batches=0, accelerator="cpu")
-    Trainer(callbacks=[TimeMonitor()], default_root_dir=sys.argv[1], **quiet, **limits).fit(BoringModel())
+    trainer = Trainer(callbacks=[TimeMonitor()], default_root_dir=sys.argv[1], **quiet, **limits)
+    trainer.fit(BoringModel())
 """
 
 
@@ -84,7 +85,7 @@ def _sweep(fits: int) -> float:
         )
         reports = [page.stat().st_size for page in Path(folder).rglob("report.html")]
         everything = sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
-    print(f"{len(reports)} fits: {sum(reports) / 1e6:.1f} MB of reports, {everything / 1e6:.1f} MB in all")
+    print(f"{len(reports)} fits leave {everything / 1e6:.1f} MB, {sum(reports) / 1e6:.1f} in reports")
     return sum(reports) / fits
 
 

@@ -16,7 +16,7 @@ from tests.reports.browser import chromium, open_page, wait_for_charts
 WIDTH = 1120
 # Hidden so that the picture stays short. Stacks would also show this machine's paths.
 LEFT_OUT = (
-    "header, footer, #stalls, #notes, .pair, .part, .metadata, .card:has(.operations), "
+    "header, footer, #stalls, #notes, #goodput, .pair, .part, .metadata, .card:has(.operations), "
     ".card details, .card:has([data-chart=ranks])"
 )
 

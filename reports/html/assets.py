@@ -8,8 +8,6 @@ from pathlib import Path
 
 from isal import igzip
 
-_CHART_SCRIPTS = ("drawing.js", "pointer.js", "run_charts.js", "window_charts.js")
-
 
 def source(name: str) -> str:
     return Path(__file__).with_name(name).read_text(encoding="utf-8")
@@ -20,10 +18,15 @@ def pack(content: bytes) -> str:
     return base64.b64encode(igzip.compress(content, compresslevel=3, mtime=0)).decode()
 
 
+def compact(name: str) -> str:
+    """A style sheet or script without its indentation and its lines of comment."""
+    return re.sub(r"(?m)^\s*((//.*|/\*.*\*/)\n\s*)*", "", source(name))
+
+
 @functools.cache
-def chart_scripts_packed() -> str:
-    code = "\n".join(['"use strict";', *map(source, _CHART_SCRIPTS)])
-    return pack(re.sub(r"(?m)^\s*(//.*\n)?", "", code).encode())
+def chart_scripts_packed(with_windows: bool) -> str:
+    names = ["drawing.js", "pointer.js", "run_charts.js", *["window_charts.js"] * with_windows]
+    return pack("".join(['"use strict";', *map(compact, names)]).encode())
 
 
 def plotly_file() -> Path:

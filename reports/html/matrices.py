@@ -77,7 +77,7 @@ def _link_matrix(links: list[Link], axis: _Axis, missing: set[int]) -> dict[str,
         sent[row][column] = (sent[row][column] or 0) + link.bytes
         lowest, why_not = rates[row][column], _why_no_bandwidth(link, missing)
         if link.gbps is not None and why_not is None:
-            remarks[row, column] = None
+            remarks[row, column] = link.transport and f"over {link.transport}"
             rates[row][column] = link.gbps if lowest is None else min(lowest, link.gbps)
         remarks.setdefault((row, column), why_not)
         if link.slow:

@@ -13,7 +13,7 @@ from ...common import formatting
 from ...formats.analysis import Analysis
 from ...formats.version import FORMAT, VERSION
 from ..load.run_record import RunRecord
-from .assets import chart_scripts_packed, pack, plotly_file, plotly_packed, source
+from .assets import chart_scripts_packed, compact, pack, plotly_file, plotly_packed, source
 from .episodes import earlier_episodes, stall_episodes, stall_totals
 from .findings import findings
 from .job_view import JobView
@@ -83,12 +83,9 @@ def render(
 
 
 def _is_short(record: RunRecord) -> bool:
-    times = [event.time for event in record.events]
-    seconds = record.job.goodput.wall_seconds if record.job and record.job.attempts[1:] else 0
-    return (
-        max(seconds, wall_seconds(record) or 0, times[-1] - times[0] if times else 0)
-        < SHORT_SECONDS
-    )
+    logged = record.events[-1].time - record.events[0].time if record.events else 0
+    job = record.job.goodput.wall_seconds if record.job and record.attempts[1:] else 0
+    return max(logged, job, wall_seconds(record) or 0) < SHORT_SECONDS
 
 
 def _notes(record: RunRecord | None, analysis: Analysis | None) -> list[str]:
@@ -141,7 +138,7 @@ def _template() -> jinja2.Template:
         clock=lambda seconds: time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds)),
     )
     environment.globals.update(
-        source=source,
+        compact=compact,
         plotly=plotly_packed,
         chart_scripts=chart_scripts_packed,
         version=VERSION,

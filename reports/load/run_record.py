@@ -23,6 +23,7 @@ from ...formats.stored import NewerFormatError, RankPace, Ranks, Stamp, decode, 
 from .job_health import Condition, condition, process_is_alive
 
 MOST_STALL_REPORTS = 10
+_MOST_LOGS_OF_AN_EARLIER_RUN = 32
 _MOST_DUMPS = 2
 _MOST_DUMP_LINES = 200
 _HEAD_BYTES = 4_096
@@ -189,7 +190,7 @@ def read_run(folder: RunFolder, run_id: str | None = None) -> RunRecord:
 def read_stalls(folder: RunFolder, run_id: str) -> RunRecord:
     """Only a run's events and stall reports. It has no events if it is not in this folder."""
     record = RunRecord(folder, run_id)
-    _add_events(record)
+    _add_events(record, _MOST_LOGS_OF_AN_EARLIER_RUN)
     _add_stall_reports(record)
     return record
 
@@ -223,7 +224,7 @@ def _noting_damage(notes: list[str]) -> Iterator[None]:
         notes.append(str(error))
 
 
-def _add_events(record: RunRecord) -> None:
+def _add_events(record: RunRecord, most_files: int | None = None) -> None:
     folder = record.folder
     logs = logs_of(folder, record.run_id)
     if not logs:
@@ -235,7 +236,7 @@ def _add_events(record: RunRecord) -> None:
         lines = "a line that was" if damaged == 1 else f"{damaged} lines that were"
         record.notes.append(f"{first}: passed over {lines} cut off or damaged")
     # Other ranks' logs matter for a stall or a crash that rank 0 could not record.
-    record.events += read_troubles(folder, logs[1:])
+    record.events += read_troubles(folder, logs[1:], most_files)
     record.events.sort(key=lambda event: event.time)
 
 

@@ -70,7 +70,8 @@ class JobWatch:
 
     def on_finding(self, finding: Finding) -> None:
         self._tracker.note_finding(finding)
-        if self._fatal is None and finding.kind in ("stall", "culprit", "recovered", "crash"):
+        is_alert = finding.kind == "stall" and not self._own.cause  # A repeat names no culprit.
+        if self._fatal is None and (is_alert or finding.kind in ("culprit", "recovered", "crash")):
             self._own.cause = finding.message[:LONGEST_CAUSE] * (finding.kind != "recovered")
         if self._fatal is None and finding.kind in ("crash", "abort"):
             self._fatal = "crashed" if finding.kind == "crash" else "aborted"
