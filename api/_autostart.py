@@ -1,5 +1,6 @@
 """Lightning calls this for every Trainer. With STEPWATCH=1 it adds a TimeMonitor."""
 
+import json
 import os
 
 
@@ -10,5 +11,5 @@ def callbacks() -> list[object]:
         with shielded("adding a TimeMonitor for STEPWATCH=1"):
             from stepwatch.integrations.lightning._automatic import monitors_to_add
 
-            return monitors_to_add()
+            return monitors_to_add(**json.loads(os.environ.get("STEPWATCH_OPTIONS", "{}")))
     return []

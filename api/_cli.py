@@ -14,9 +14,11 @@ from stepwatch.common.formatting import printable
 
 COMMANDS = {
     "demo": "train a small model on two CPU ranks, with a slow loader and a hang",
+    "run": "run an unchanged script, watched from its first line",
     "analyze": "split the communication in profiler traces into transfer and waiting",
     "report": "write report.html from a run folder or from traces",
     "watch": "follow a running job in the terminal",
+    "stacks": "show where every rank of a running job is now",
     "diagnose": "name the culprit of a hang from flight recorder dumps",
     "trigger": "make a running job record one profile window",
     "probe": "measure the machine: memory, compute and the links between ranks",
@@ -26,6 +28,8 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     arguments = _parser(words[0] if words else "").parse_args(words)
+    if words[0] == "run":  # The script's output and its errors are its own.
+        return int(arguments.run(arguments))
     if isinstance(sys.stdout, io.TextIOWrapper):
         codecs.register_error("stepwatch", _stand_in)
         sys.stdout.reconfigure(errors="stepwatch")

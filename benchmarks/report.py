@@ -85,7 +85,9 @@ def _sweep(fits: int) -> float:
         )
         reports = [page.stat().st_size for page in Path(folder).rglob("report.html")]
         everything = sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
-    print(f"{len(reports)} fits leave {everything / 1e6:.1f} MB, {sum(reports) / 1e6:.1f} in reports")
+    print(
+        f"{len(reports)} fits leave {everything / 1e6:.1f} MB, {sum(reports) / 1e6:.1f} in reports"
+    )
     return sum(reports) / fits
 
 

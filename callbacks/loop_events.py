@@ -43,6 +43,9 @@ class LoopEvents(Portable):
     leads: bool = False  # True for the first of a run's monitors.
     is_logging_rank: bool = False
 
+    def begin_start_up(self) -> None:
+        """The framework prepares a run, which may hang before it can begin."""
+
     def begin_run(self, loop: Loop, setup: RunSetup) -> None:
         """A run that is still open ends as failed."""
 

@@ -38,12 +38,16 @@ def log_text(report: StallReport) -> str:
     telling = [
         stack
         for stack in report.stacks
-        if (stack.thread == TRAINING_THREAD or stack.thread.startswith("loader worker"))
+        if is_of_training(stack)
         and (not report.culprits or set(stack.ranks) & set(report.culprits))
     ]
     shown = telling[: _MOST_LOGGED_STACKS if report.culprits else 1]
     stacks = [stack_text(stack, fold=True) for stack in shown]
     return "\n".join([*stacks, f"  Next: {report.advice}"])
+
+
+def is_of_training(stack: Stack) -> bool:
+    return stack.thread == TRAINING_THREAD or stack.thread.startswith("loader worker")
 
 
 def whole_text(report: StallReport) -> str:

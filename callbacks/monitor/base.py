@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from ...common.arguments import number, optional_callable, optional_folder, whole_number
-from ...common.guard import guarded
+from ...common.guard import guarded, shielded
 from ...formats.progress import Progress, State
 from ...formats.stall_report import StallReport
 from ...formats.version import FORMAT
@@ -18,6 +18,7 @@ from ...runtime.progress.plan import LoopPosition, Plan
 from ...runtime.progress.platform_sinks import sinks_from_environment
 from ...runtime.progress.sink_worker import PercentSink, Sink
 from ...runtime.progress.tracker import Readings, Tracker
+from ...runtime.pytorch.flight_recorder import switch_on
 from ...runtime.run.loop import Loop
 from ...runtime.run.run import close_abandoned_runs, run_of
 from ...runtime.stalls.timer import Limits
@@ -26,6 +27,7 @@ from ...runtime.steps import phases
 from ...runtime.steps.recorder import Recorder
 from ..loop_events import LoopEvents, RunSetup
 from .monitored_run import MonitoredRun, MonitorSettings
+from .start_up import begin_start_up, end_start_up, is_one_of_several_ranks
 
 _STEPS_BEFORE_FIRST_LINE = 5
 _NEVER = 1 << 29
@@ -120,6 +122,10 @@ class BaseMonitor(LoopEvents):
             steps=steps if train_steps else None,
         )
         self._kept = Readings(before_a_run)
+        with shielded("preparing to watch"):
+            switch_on()
+            if is_one_of_several_ranks():
+                self.begin_start_up()
 
     # Steps below are batches of training, validation and test together.
 
@@ -196,6 +202,10 @@ class BaseMonitor(LoopEvents):
         return twin
 
     @guarded
+    def begin_start_up(self) -> None:
+        begin_start_up(self, self._settings(), self.sinks)
+
+    @guarded
     def begin_run(self, loop: Loop, setup: RunSetup) -> None:
         self.end_run("failed")
         recorder = Recorder(self._clock or time.monotonic)
@@ -213,7 +223,7 @@ class BaseMonitor(LoopEvents):
             sinks += sinks_from_environment(self.sinks, setup.served_platforms)
         if self.update_progress_callback is not None:
             sinks.append(PercentSink(self.update_progress_callback))
-        monitored.start(loop, sinks, setup)
+        monitored.start(sinks, setup)
         self.leads, self.is_logging_rank = monitored.leads, monitored.is_logging_rank
         vars(self)["enter"] = recorder.enter  # So that a mark costs a single call.
         tracker.work.work, vars(self)["count_work"] = self.work, tracker.work.count
@@ -261,6 +271,7 @@ class BaseMonitor(LoopEvents):
 
     @guarded
     def end_run(self, state: State = "finished") -> None:
+        end_start_up()
         if run := self._run:
             run.close(state)
             self._kept, self._run = run.read(), None

@@ -5,25 +5,23 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from ...common.guard import guarded, shielded
 from ...common.log import info, warn_once
-from ...common.processes import pid_namespace
-from ...formats.events import EndEvent, StartEvent
+from ...formats.events import EndEvent
 from ...formats.progress import Alert, Progress, State
 from ...formats.stored import Ranks
 from ...runtime.progress.sink_worker import Sink, SinkWorker, finish
 from ...runtime.progress.text import logger_figures, progress_line, summary_lines
 from ...runtime.progress.tracker import Readings, Tracker
 from ...runtime.run.finding import Finding
-from ...runtime.run.loop import Loop
 from ...runtime.run.run import Member, Run
 from ...runtime.stalls.local_rank import ThisRank
 from ...runtime.stalls.timer import Limits
-from ...runtime.stalls.watch import OnStall, StallWatch
+from ...runtime.stalls.watch import OnStall
 from ...runtime.steps import phases
 from ...runtime.steps.productive import productive_share
 from ...runtime.steps.recorder import Recorder
@@ -31,6 +29,7 @@ from ...runtime.steps.timeline import Section
 from ..final_report import leave_run
 from ..loop_events import RunSetup
 from .pace import RunPace
+from .troubles import TroubleWatch
 from .whole_job import WholeJob
 
 _TICK_SECONDS = 0.5
@@ -69,7 +68,7 @@ class MonitoredRun(Member):
         self.leads = self._leader is self
         self.is_logging_rank = self.leads and run.rank == 0
         self._alerts: tuple[Alert, ...] = ()
-        self._stalls: StallWatch | None = None
+        self._troubles: TroubleWatch | None = None
         self.pace = RunPace(run, self._output, recorder, tracker)
         self._sinks: list[SinkWorker] = []
         self._lines: deque[Progress] = deque()
@@ -83,30 +82,28 @@ class MonitoredRun(Member):
         seconds = min(seconds, settings.progress_seconds / 2, settings.log_seconds / 2)
         self.tick_seconds = self._own_tick_seconds = max(seconds, _SHORTEST_TICK_SECONDS)
 
-    def start(self, loop: Loop, sinks: Iterable[Sink], setup: RunSetup) -> None:
+    def start(self, sinks: Sequence[Sink], setup: RunSetup) -> None:
         run, settings = self._run, self._settings
+
+        def serve_sinks() -> None:
+            self._sinks = [SinkWorker(sink) for sink in sinks]
+
         if self.leads:
-            start = StartEvent(
-                stage=loop.stage,
-                framework=loop.framework,
-                rank=run.rank,
-                world_size=run.world_size,
-                host=run.host,
-                pid=self._pid,
-                pid_namespace=pid_namespace(),
-            )
-            self._output.record(start)
+            self._output.record(run.start_event())
             with shielded("starting the watchdog"):
                 rank = ThisRank(run.backend, run.host, self.recorder, settings.limits)
-                self._stalls = StallWatch(run, self._output, rank, settings.on_stall)
+                self._troubles = TroubleWatch(run, self._output, rank, settings.on_stall)
+                self._troubles.watch_for_crashes(sinks, stand_in=serve_sinks)
+                self._troubles.take_requests()
+                run.backend.say_what_is_off()
         if run.rank == 0:
-            self._sinks = [SinkWorker(sink) for sink in sinks]
+            serve_sinks()
         self.job.start(setup, self.leads, self._conclude_before_dying)
         run.join(self)
 
     def is_stalling(self) -> bool:
-        stalls = self._leader._stalls
-        return self.final is None and stalls is not None and stalls.is_stalling()
+        troubles = self._leader._troubles
+        return self.final is None and troubles is not None and troubles.stalls.is_stalling()
 
     def read(self) -> Readings:
         state: State = "stalled" if self.is_stalling() else "running"
@@ -136,10 +133,9 @@ class MonitoredRun(Member):
 
     def tick(self) -> None:
         self.job.check_signals()
-        if self._stalls:
-            with shielded("watching for stalls"):
-                self._stalls.check()
-            self.tick_seconds = min(self._own_tick_seconds, self._stalls.tick_seconds)
+        if self._troubles:
+            self._troubles.tick()
+            self.tick_seconds = min(self._own_tick_seconds, self._troubles.stalls.tick_seconds)
         if self._closing.acquire(blocking=False):
             try:
                 if self.final is None:
@@ -164,7 +160,11 @@ class MonitoredRun(Member):
             self.tracker.phase_totals.stalled_steps.add(finding.train_step)
         self.pace.on_finding(finding)
         if finding.kind == "abort":  # The process is about to end, with no hook.
+            if self._troubles:
+                self._troubles.take_leave()
             self._conclude("failed")
+        elif finding.kind == "crash" and self._run.rank != 0 and self._sinks:
+            self._send(self.read().progress)
 
     def abandon(self, is_exiting: bool) -> None:
         self.close("failed")
@@ -177,9 +177,11 @@ class MonitoredRun(Member):
         with self._closing:
             if self not in self._run.members:
                 return
-            if self._stalls:
-                with shielded("stopping the watchdog"):
-                    self._stalls.close(failed=state != "finished")
+            if troubles := self._troubles:
+                troubles.close(state not in ("finished", "running"), state == "interrupted")
+                state = self.job.after_a_signal(state)
+                if state == "finished" and self._may_have_deserted():
+                    state = "failed" if troubles.has_deserted(self.tracker.train_step) else state
             with shielded("removing our hooks"):
                 self.undo.close()
             with shielded("reporting the end of the run"):
@@ -187,9 +189,15 @@ class MonitoredRun(Member):
             self.job.close()
             leave_run(self._run, self)
 
-    def _conclude_before_dying(self, state: State) -> None:
+    def _may_have_deserted(self) -> bool:
+        is_heard = self._run.rank == 0 and self._run.link.has_store
+        return is_heard and self.tracker.trains and not self.tracker.is_complete()
+
+    def _conclude_before_dying(self) -> None:
         with self._closing:
-            self._conclude(state)
+            if self._troubles:
+                self._troubles.take_leave(failed=True, is_terminated=True)
+            self._conclude(self.job.after_a_signal("failed"))
 
     def _follow_steps(self, final: bool = False) -> None:
         is_profiling = self._run.is_profiling

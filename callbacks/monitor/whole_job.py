@@ -33,12 +33,12 @@ class WholeJob:
         self._has_crashed = False
 
     @guarded
-    def start(self, setup: RunSetup, leads: bool, end: Callable[[State], None]) -> None:
+    def start(self, setup: RunSetup, leads: bool, end: Callable[[], None]) -> None:
         """`end` concludes the run where a SIGTERM is about to end the process with no hook."""
         run, output, tracker = self._run, self._output, self._tracker
 
         def last_words() -> None:
-            end(self._after_a_signal("failed"))
+            end()
             output.flush()
 
         with shielded("listening for signals"):
@@ -92,7 +92,7 @@ class WholeJob:
     def ending(self, state: State) -> State:
         """How the run really ends. Call it with no lock held."""
         self.check_signals()
-        return self._after_a_signal(state)
+        return self.after_a_signal(state)
 
     @guarded
     def conclude(self, state: State) -> None:
@@ -112,7 +112,7 @@ class WholeJob:
     def _signal(self) -> str | None:
         return self._signals.signal if self._signals else None
 
-    def _after_a_signal(self, state: State) -> State:
+    def after_a_signal(self, state: State) -> State:
         # torchrun ends the other ranks of one that has crashed with SIGTERM too.
         if self._has_crashed:
             return state if state == "finished" else "failed"

@@ -12,13 +12,13 @@ from ...common.log import info, warn
 from ...formats.events import CAUSES_OF_WAITING
 from ...runtime.profiling.exit_guard import ExitGuard
 from ...runtime.profiling.listener import Listener
-from ...runtime.profiling.requests import Answer, Inbox
 from ...runtime.profiling.schedule import PlannedWindow
 from ...runtime.profiling.settings import Settings
 from ...runtime.profiling.window_queue import WindowQueue
 from ...runtime.profiling.windows import Windows
 from ...runtime.profiling.writer import TraceWriter
 from ...runtime.run.finding import Finding
+from ...runtime.run.requests import TRIGGERS, BookedWindow, Inbox
 from ...runtime.run.run import Member, Run
 from ...runtime.steps.phases import PROFILER
 from ...runtime.steps.timeline import Section
@@ -68,7 +68,9 @@ class ProfilerRun(Member):
         self._listener = Listener(run.link, name, self._queue, recorders, settings.cooldown_seconds)
         self._exit_guard = ExitGuard(self.windows.stop)
         self._inbox = (
-            Inbox(output.folder, run.id) if run.rank == 0 and output not in earlier else None
+            Inbox(output.folder, run.id, TRIGGERS)
+            if run.rank == 0 and output not in earlier
+            else None
         )
         if self._inbox and output.folder.is_local:  # A trigger works from the first step on.
             output.later(self._inbox.beat)
@@ -142,7 +144,7 @@ class ProfilerRun(Member):
 
     def _answer(self, inbox: Inbox, request: str, window: PlannedWindow) -> None:
         folder = self._output.folder.url(f"traces/{window.name(self._run.id)}")
-        answer = Answer(list(range(window.start, window.stop)), folder)
+        answer = BookedWindow(list(range(window.start, window.stop)), folder)
         self._output.later(partial(inbox.answer, request, answer))
 
     def _finish(self, failed: bool) -> None:

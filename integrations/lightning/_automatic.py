@@ -12,6 +12,8 @@ class AutomaticTimeMonitor(TimeMonitor):
         others = [callback for callback in trainer.callbacks if callback is not self]
         if _holds_a_monitor(others):
             trainer.callbacks = others
+        else:
+            super().setup(trainer, pl_module, stage)
 
 
 def monitors_to_add(**options: Any) -> list[object]:

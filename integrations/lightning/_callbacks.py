@@ -74,6 +74,9 @@ class LightningAdapter(LoopEvents, LightningCallback):
 
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self.begin_start_up()
+
     @guarded
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         # Not in `setup`: a Tuner's trial runs come between the two, and are no progress.

@@ -17,6 +17,7 @@ from ...formats.stall_report import LoaderWorker
 from ..ranks.backend import Backend, Collectives, DeviceState, place_without_torch
 from ..ranks.store import Store
 from . import collectives, flight_recorder
+from .flight_recorder import distributed
 from .loader_workers import awaited_worker
 
 _STORE_TIMEOUT = timedelta(seconds=10)
@@ -26,7 +27,7 @@ _SPARE_SHARE_OF_FILES = 0.2  # The job opens more later: NCCL connects lazily, a
 def backend_for(rank: int | None = None, world_size: int | None = None) -> Backend:
     """A framework may know the rank. Otherwise torch.distributed, JAX or TensorFlow is asked."""
     if rank is None or world_size is None:
-        dist = _distributed()
+        dist = distributed()
         rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist else (0, 1)
         if world_size == 1 and (place := place_without_torch())[1] > 1:
             return Backend(*place)
@@ -53,9 +54,7 @@ class TorchBackend(Backend):
     def own_store(self) -> Store | None:
         if (server := self._server()) is None:
             return self.shared_store()
-        if not self.store_is_listening():
-            return None
-        return Store(sys.modules["torch.distributed"].TCPStore(*server, timeout=_STORE_TIMEOUT))
+        return Store(self._dial(server)) if self.store_is_listening() else None
 
     def store_is_listening(self) -> bool:
         """torch prints a page of errors for any call to a store that has gone. This prints none."""
@@ -68,7 +67,7 @@ class TorchBackend(Backend):
 
     def process_group_id(self) -> object:
         # A new group can get a dead one's address, so the group is given a token to carry.
-        group = getattr(_distributed(), "group", None)
+        group = getattr(distributed(), "group", None)
         return group and group.WORLD and _tokens.setdefault(group.WORLD, object())
 
     def why_no_more_connections(self) -> str | None:
@@ -85,7 +84,7 @@ class TorchBackend(Backend):
         return None
 
     def glance(self, frames: list[FrameType]) -> Collectives:
-        is_seen = _distributed() or any(f.f_code.co_name == "init_process_group" for f in frames)
+        is_seen = distributed() or any(f.f_code.co_name == "init_process_group" for f in frames)
         return collectives.glance(frames) if is_seen else super().glance(frames)
 
     def recorded_calls(self, aside: set[str], calendar: Calendar) -> RecordedCalls | None:
@@ -107,8 +106,13 @@ class TorchBackend(Backend):
     def awaited_loader_worker(self, frames: list[FrameType]) -> LoaderWorker | None:
         return awaited_worker(frames)
 
+    def _dial(self, server: tuple[str, int]) -> Any:
+        """A store's host does not count this client among the ranks that it waits for."""
+        client = sys.modules["torch.distributed"].TCPStore
+        return client(*server, timeout=_STORE_TIMEOUT, wait_for_workers=False)
+
     def _raw_store(self, in_jobs_namespace: bool = False) -> Any:
-        dist = _distributed()
+        dist = distributed()
         with suppress(ValueError, RuntimeError, AttributeError):  # The group may just have ended.
             if 1 < self.world_size == dist.get_world_size() and self.rank == dist.get_rank():
                 store = dist.distributed_c10d._get_default_store()
@@ -125,15 +129,9 @@ class TorchBackend(Backend):
 _tokens: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 
 
-def _distributed() -> Any:
-    """torch.distributed while it has a default group, and else None."""
-    dist = sys.modules.get("torch.distributed")
-    return dist if dist is not None and dist.is_available() and dist.is_initialized() else None
-
-
 def _cuda_in_use() -> Any:
     cuda = sys.modules.get("torch.cuda")
-    return cuda if cuda is not None and cuda.is_initialized() else None
+    return cuda if cuda and hasattr(cuda, "is_initialized") and cuda.is_initialized() else None
 
 
 def _devices_in_use(cuda: Any) -> list[int]:

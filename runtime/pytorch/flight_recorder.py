@@ -22,9 +22,7 @@ _FIRST_WITH_NEW_NAME, _FIRST_THAT_RECORDS = (2, 8), (2, 11)
 
 def switch_on() -> None:
     """torch reads the size once, as it makes its first group. The user's own setting stays."""
-    version, dist = _torch_version(), sys.modules.get("torch.distributed")
-    is_too_late = dist is not None and dist.is_available() and dist.is_initialized()
-    if version and version < _FIRST_THAT_RECORDS and _size() is None and not is_too_late:
+    if _size() is None and not distributed() and () < _torch_version() < _FIRST_THAT_RECORDS:
         os.environ[_size_variable()] = str(_ENTRIES)
 
 
@@ -97,10 +95,15 @@ def backends_in_use() -> set[str]:
     }
 
 
+def distributed() -> Any:
+    """torch.distributed while it has a default group, and else None. It may be half imported."""
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist and hasattr(dist, "is_initialized") and dist.is_initialized() else None
+
+
 def process_groups() -> list[Any]:
     """Those that this rank is in, in the order of their creation."""
-    dist = sys.modules.get("torch.distributed")
-    if dist is None or not (dist.is_available() and dist.is_initialized()):
+    if (dist := distributed()) is None:
         return []
     known = list(dist.distributed_c10d._world.pg_map)
     return [group for group in known if isinstance(group, dist.ProcessGroup)]

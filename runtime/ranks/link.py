@@ -82,7 +82,7 @@ class RankLink:
         self.is_leading = self.rank == 0 or not self.has_store
         self.bulletins = self.readings = 0
         """How many bulletins this rank has heard, and how often it has read the posts."""
-        self.leader_silence = 0.0
+        self.leader_silence = self._bulletins_age = 0.0
         self.reads_eagerly = False
         self._backend, self._run_id, self._slot = backend, run_id, slot
         self._clock = clock
@@ -293,9 +293,11 @@ class RankLink:
         bulletin = decode(heard, type=_Message) if heard else before
         if (bulletin.sender, bulletin.number) != (before.sender, before.number):
             self._bulletin, self.leader_silence, self._awaits_bulletin = bulletin, 0.0, False
-            self.bulletins += 1
-        elif self._awaits_bulletin:  # In a file, the leader writes only in answer to a post.
-            self.leader_silence += self._believable(self._heard_at)
+            self.bulletins, self._bulletins_age = self.bulletins + 1, 0.0
+        else:
+            self._bulletins_age += (gap := self._believable(self._heard_at))
+            # In a file, the leader writes only in answer to a post.
+            self.leader_silence += gap * self._awaits_bulletin
         if self._would_lead and self.leader_silence > self.silent_after:
             self._claim_the_lead(store)
         self._would_lead = False
@@ -306,7 +308,7 @@ class RankLink:
         if not held.startswith(silent) and store.swap("stand-in", held, claim) == claim:
             self._posts, self._ages, self._read_at = {}, {}, self._clock()
             self._read_posts(store)
-            self._ages[0] = self._ages[self._bulletin.sender] = self.leader_silence
+            self._ages[0] = self._ages[self._bulletin.sender] = self._bulletins_age
             self.is_leading = self._is_announcing = True
 
     def _lead(self, store: Store) -> None:

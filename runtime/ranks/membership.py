@@ -72,7 +72,7 @@ def remove_keys(run: Store) -> None:
     posts = [f"post/{rank}" for rank in roster(run)]
     for key in posts + (run.get("parcels") or b"").decode().split():
         run.delete(key)
-    for name in ("bulletin", "stand-in", "parcels", "present", "roster"):
+    for name in ("bulletin", "stand-in", "parcels", "crash", "failed", "present", "roster"):
         run.delete(name)
 
 

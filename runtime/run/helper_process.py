@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 from ...common.side_process import start_serving
+from ..crashes.coroner import Coroner
 from ..stalls.sentinel import Sentinel
 from .sigterm_backstop import SigtermBackstop
 
@@ -22,10 +23,10 @@ _TICK_SECONDS = 0.2
 def watch(descriptor: int, pid: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The system then reaps the side processes.
     rank = socket.socket(fileno=descriptor)
-    sentinel, backstop = Sentinel(rank.send), SigtermBackstop(pid)
+    sentinel, backstop, coroner = Sentinel(rank.send), SigtermBackstop(pid), Coroner(pid)
     # The side process ends first, since it writes into the folders.
     with ExitStack() as folders, ExitStack() as side, suppress(ConnectionError):
-        while _rank_has_spoken(rank, pid, sentinel, backstop):
+        while _rank_has_spoken(rank, pid, sentinel, backstop, coroner):
             message, descriptors, _, _ = socket.recv_fds(rank, 1 << 16, 2)
             kind, fields = json.loads(message)
             if kind == "end":
@@ -34,6 +35,8 @@ def watch(descriptor: int, pid: int) -> None:
                 sentinel.hear(**fields)
             elif kind == "sigterm":
                 backstop.hear(descriptors, **fields)
+            elif kind == "coroner":
+                coroner.hear(descriptors, **fields)
             elif kind == "scratch":
                 folders.callback(shutil.rmtree, fields["folder"], ignore_errors=True)
             elif kind == "side":
@@ -41,6 +44,12 @@ def watch(descriptor: int, pid: int) -> None:
                 side.callback(start_serving(*descriptors).kill)
             for each in descriptors:
                 os.close(each)
+            coroner.tick()
+        else:
+            if death := coroner.examine(backstop.was_sent or sentinel.has_found_it_frozen):
+                from ..crashes.post_mortem import report_death
+
+                report_death(death)
 
 
 def in_folder(scratch: str, function: Callable[..., _Result], *arguments: object) -> _Result:
@@ -50,14 +59,15 @@ def in_folder(scratch: str, function: Callable[..., _Result], *arguments: object
 
 
 def _rank_has_spoken(
-    rank: socket.socket, pid: int, sentinel: Sentinel, backstop: SigtermBackstop
+    rank: socket.socket, pid: int, sentinel: Sentinel, backstop: SigtermBackstop, coroner: Coroner
 ) -> bool:
     """Wait for its next message. False once it is gone."""
-    while not select.select([rank], [], [], _TICK_SECONDS)[0]:
+    sources = [rank.fileno(), *coroner.death_bell]
+    while not (ready := select.select(sources, [], [], _TICK_SECONDS)[0]):
         from ...common.processes import state_of  # A short run never pays for this import.
 
         if state_of(pid) == "dead":
             return False
-        backstop.tick()
-        sentinel.tick()
-    return True
+        for each in (backstop, sentinel, coroner):
+            each.tick()
+    return rank.fileno() in ready

@@ -15,10 +15,13 @@ from ...common.forks import at_fork, fork_safe
 from ...common.formatting import printable
 from ...common.guard import shielded
 from ...common.log import forget_warnings, info, warn
+from ...common.processes import pid_namespace
 from ...common.ticker import Ticker
 from ...common.worker import Worker
+from ...formats.events import StartEvent
 from ..pytorch.backend import backend_for
 from ..ranks import membership
+from ..ranks.backend import Backend
 from ..ranks.link import RankLink
 from ..steps.phases import NESTED_RUN
 from ..steps.timeline import Section
@@ -52,8 +55,8 @@ class Member:
 class Run:
     """Get it from `run_of` on the training thread, and `join` it. The last to `leave` ends it."""
 
-    def __init__(self, loop: Loop, outer: Run | None) -> None:
-        self.backend = backend_for(loop.rank, loop.world_size)
+    def __init__(self, loop: Loop, outer: Run | None, backend: Backend | None = None) -> None:
+        self.backend = backend or backend_for(loop.rank, loop.world_size)
         self.rank, self.world_size = self.backend.rank, self.backend.world_size
         self.host = socket.gethostname()
         self.members: list[Member] = []
@@ -62,6 +65,7 @@ class Run:
         self.last_lines: list[str] = []
         """They are logged once every member has had its say."""
         self._loop: Loop | None = loop
+        self._stage, self._framework = loop.stage, loop.framework
         self._root = os.fspath(loop.root or os.getcwd())
         self._thread, self._pid = threading.get_ident(), os.getpid()
         self._depth: int = outer._depth + 1 if outer else 0
@@ -81,6 +85,17 @@ class Run:
         default = posixpath.join(self._root, "stepwatch", self.id)
         output = Output(default if output_dir is None else output_dir, self.id, self.rank)
         return self._outputs.setdefault(output.folder.location, output)
+
+    def start_event(self) -> StartEvent:
+        return StartEvent(
+            stage=self._stage,
+            framework=self._framework or None,
+            rank=self.rank,
+            world_size=self.world_size,
+            host=self.host,
+            pid=self._pid,
+            pid_namespace=pid_namespace(),
+        )
 
     def join(self, member: Member) -> None:
         """Call once the member is ready for `tick`."""

@@ -23,10 +23,17 @@ _LEAST_LEAD_SECONDS = 5.0
 
 
 class ThisRank:
-    """Made on the training thread, and then used by the run's thread alone."""
+    """Made on the training thread, or given its `process`. Then only the run's thread uses it."""
 
-    def __init__(self, backend: Backend, host: str, recorder: Recorder, limits: Limits) -> None:
-        self.process = this_process()
+    def __init__(
+        self,
+        backend: Backend,
+        host: str,
+        recorder: Recorder,
+        limits: Limits,
+        process: Process | None = None,
+    ) -> None:
+        self.process = process or this_process()
         self._timer = PhaseTimer(recorder, limits)
         self.reading = self._timer.read()
         self._backend, self._host, self.recorder, self.limits = backend, host, recorder, limits
@@ -41,6 +48,10 @@ class ThisRank:
         self._work: WorkWatch | None = None
         # All these count from the start of the stay.
         self._looked_after = self._waiting_from = self._worked_until = self._next_costly_look = 0.0
+
+    def count_from_the_start(self) -> None:
+        """For a watch that begins long after its phase."""
+        self._timer.count_whole_stay()
 
     def running_seconds(self) -> float:
         """A clock that stands still while this process is stopped."""
@@ -71,6 +82,8 @@ class ThisRank:
         theirs = next(
             filter(None, (each.seen_within(limits.work_seconds) for each in watched)), None
         )
+        is_starting = reading.position.phase == START_UP
+        blocked_after = limits.grace_seconds if is_starting else limits.stall_seconds
         return Status(
             host=self._host,
             process=self.process,
@@ -79,8 +92,7 @@ class ThisRank:
             since=reading.position.since,
             patience=patience,
             is_waiting=self._is_waiting,
-            is_blocked=self._is_waiting
-            and reading.seconds - self._waiting_from > limits.stall_seconds,
+            is_blocked=self._is_waiting and reading.seconds - self._waiting_from > blocked_after,
             is_lingering=reading.seconds > min(reading.limit / 4, limits.shortest),
             work=self.work
             or (theirs and f"on its host is a rank that does not answer, and {theirs}"),
@@ -135,7 +147,8 @@ class ThisRank:
             reading = self._hold_at(limits.look_seconds)
         elif self._collectives is not None and seen.last != self._collectives.last:
             # A long wait that has ended was another rank's time, and must not use up our limit.
-            if self._is_waiting and reading.seconds - self._waiting_from > limits.notice_seconds:
+            was_long = reading.seconds - self._waiting_from > limits.notice_seconds
+            if self._is_waiting and was_long and reading.position.phase != START_UP:
                 reading = self._hold_at(self._waiting_from)
             self._waiting_from = min(self._looked_after, reading.seconds)
         self._collectives, self._looked_after = seen, reading.seconds
@@ -155,7 +168,7 @@ class ThisRank:
             for watch in self._neighbours.values():
                 watch.look(())
         is_at_work = self._work is not None and self._work.seen_within(limits.shortest)
-        if is_at_work and limits.work_is_progress:
+        if is_at_work and limits.work_is_progress and reading.position.phase != START_UP:
             reading = self._hold_at(limits.look_seconds)
             self._next_costly_look = limits.shortest
         self._is_waiting = seen.waiting and (seen.blocks_host or not is_at_work)

@@ -70,7 +70,7 @@ class Process(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     def forked_childs_stack(self, pid: int) -> Frames:
         """Empty unless the child inherited our handler."""
-        if state_of(pid) != "alive" or not _handles_dump_signal(pid):
+        if state_of(pid) != "alive" or not handles_signal(pid, DUMP_SIGNAL):
             return ()
         stacks = read_dump(self.dump_stacks(pid))
         self.forget_dumps()
@@ -97,7 +97,7 @@ def _register_dumps() -> int | None:
     if sys.platform != "linux" or signal.getsignal(DUMP_SIGNAL) != signal.SIG_DFL:
         return None
     faulthandler.unregister(DUMP_SIGNAL)
-    if _handles_dump_signal(os.getpid()):  # A native library has it.
+    if handles_signal(os.getpid(), DUMP_SIGNAL):
         return None
     descriptor = _dump_file(os.getpid())
     faulthandler.register(DUMP_SIGNAL, file=descriptor, all_threads=True)
@@ -108,20 +108,25 @@ def _register_dumps() -> int | None:
 def _dump_file(pid: int) -> int:
     import fcntl
 
-    try:
-        descriptor = os.memfd_create("stepwatch-stacks")
-    except (AttributeError, OSError):
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
+    descriptor = nameless_file()
     fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
     return descriptor
 
 
-def _handles_dump_signal(pid: int) -> bool:
+def nameless_file() -> int:
+    try:
+        return os.memfd_create("stepwatch")
+    except (AttributeError, OSError):
+        with tempfile.TemporaryFile() as file:
+            return os.dup(file.fileno())
+
+
+def handles_signal(pid: int, number: int) -> bool:
+    """Also where a native library has set the handler."""
     with suppress(OSError):
         for line in Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines():
             if line.startswith("SigCgt:"):
-                return bool(int(line.split()[1], 16) >> (DUMP_SIGNAL - 1) & 1)
+                return bool(int(line.split()[1], 16) >> (number - 1) & 1)
     return False
 
 

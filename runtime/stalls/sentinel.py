@@ -55,7 +55,7 @@ class Sentinel:
         self._ticked_at, self._heard_at = time.monotonic(), time.time()
         self._silence, self._alerted_after = 0.0, math.inf
         self._work: WorkWatch | None = None
-        self._has_spared = False
+        self._has_spared = self.has_found_it_frozen = False
 
     def tick(self) -> None:
         """Call several times a second while no beat comes."""
@@ -69,8 +69,10 @@ class Sentinel:
         from .work import WorkWatch
 
         rank = Process(**beat["process"])
-        if rank.state() != "alive":
+        if (state := rank.state()) != "alive":
+            was_frozen = self.has_found_it_frozen
             self._listen_anew()
+            self.has_found_it_frozen = was_frozen or state == "stopped"
         elif self._alerted_after < math.inf:
             self._work = self._work or WorkWatch(rank.pid, rank.native_thread, self._heard_at)
             self._work.look(())
@@ -86,7 +88,7 @@ class Sentinel:
         if is_in_debugger(rank.dumped_stack()):  # Some debuggers suspend every thread.
             self._listen_anew()
             return
-        self._alerted_after = self._silence
+        self._alerted_after, self.has_found_it_frozen = self._silence, True
         alert = f"STALL on rank {beat['rank']}: {self._silence:.1f} s in a call that holds the GIL"
         alert += f", last heard {beat['place']}"
         self._tell_rank(alert.encode())

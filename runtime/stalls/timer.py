@@ -103,6 +103,9 @@ class PhaseTimer:
         slow_after, limit = self._limits.of_phase(position.phase, usual, sections)
         return Reading(position, self._seconds, usual, limit, slow_after)
 
+    def count_whole_stay(self) -> None:
+        self._seconds = self._recorder.clock() - self._recorder.position().since
+
     def hold_at(self, seconds: float) -> None:
         """Let the present stay count as no longer than this."""
         self._seconds = min(self._seconds, seconds)

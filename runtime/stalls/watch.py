@@ -19,7 +19,7 @@ from ...analysis.hangs.wording import CULPRIT
 from ...common.guard import guarded, shielded
 from ...common.polling import comes_true
 from ...common.worker import Worker
-from ...formats.stall_report import RankState, StallReport
+from ...formats.stall_report import START_UP, RankState, StallReport
 from ..run.finding import Finding
 from ..run.output import Output
 from ..run.run import Run
@@ -179,7 +179,7 @@ class StallWatch:
 
     def _store_host(self) -> Snapshot | None:
         run, last_heard = self._run, self._machine.ruling.first_rank
-        if run.backend.awaits_store_host:
+        if run.backend.awaits_store_host and not run.link.has_store:
             note = "it has not reached init_process_group, or MASTER_ADDR does not lead to it"
             return Snapshot(RankState(0, "silent", note=note))
         if run.rank == 0 or not (run.backend.first_rank_hosts_store and run.link.is_linked):
@@ -252,7 +252,7 @@ class StallWatch:
             process=asdict(process),
             watchdog_thread=self._watchdog_thread,
             place=f"in {phase} at step {step}",
-            limit=limit,
+            limit=math.inf if phase == START_UP else limit,  # It stalls only if others wait.
             kill_after=delay if self._limits.aborts else math.inf,
             work_seconds=self._limits.work_seconds,
             evidence_path=folder.path(name) if folder.is_local else "",

@@ -32,6 +32,8 @@ class Recorder:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.clock = clock
+        self.steps_ended: Any = [0]
+        """A plain count, which can be put into memory that outlives a crash."""
         self.may_fold = False
         """Whether very short steps may be read many at a time. Not if ranks compare theirs."""
         self.sees_waiting = False
@@ -59,6 +61,7 @@ class Recorder:
 
         def end_step(batches: int = 1) -> None:
             note((batches, clock()))
+            self.steps_ended[0] += batches
             if self._device:
                 self._device.stamp(batches)
 
@@ -117,7 +120,7 @@ class Recorder:
     def resume_from(self, steps_done: int) -> None:
         """Number the steps that follow from `steps_done` + 1."""
         with self._reading:
-            self._read().steps_done = steps_done
+            self._read().steps_done = self.steps_ended[0] = steps_done
 
     @property
     def phase_now(self) -> str:

@@ -11,7 +11,7 @@ import pytest
 from stepwatch._cli import main
 from stepwatch.callbacks.profiler.scheduled_profiler import ScheduledProfiler
 from stepwatch.formats.run_folder import RunFolder
-from stepwatch.runtime.profiling.requests import Inbox
+from stepwatch.runtime.run.requests import TRIGGERS, Inbox
 from tests.callbacks.profiling import recorded_steps, train
 from tests.support.waiting import wait_until
 
@@ -42,7 +42,7 @@ def test_a_trigger_that_the_run_does_not_reach_gets_a_line(log):
 
 
 def heartbeat(**changes):
-    Inbox(RunFolder("run"), "id").beat()
+    Inbox(RunFolder("run"), "id", TRIGGERS).beat()
     path = Path("run/triggers/listening.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
@@ -85,7 +85,7 @@ def test_a_frozen_job_is_given_up_and_the_request_withdrawn(capsys):
 
 
 def test_a_run_that_ends_meanwhile_ends_the_wait(capsys):
-    inbox = Inbox(RunFolder("run"), "id")
+    inbox = Inbox(RunFolder("run"), "id", TRIGGERS)
     inbox.beat()
     with ThreadPoolExecutor(1) as pool:
         status = pool.submit(main, ["trigger", "run"])

@@ -1,0 +1,24 @@
+"""Whether rank 0, which announces a run's success, has left the others waiting for it."""
+
+from ...common.polling import comes_true
+from ..ranks.link import RankLink
+from .messages import STALLS, StallState
+
+_PATIENCE_SECONDS = 3.0
+
+
+def ranks_left_waiting(link: RankLink, steps_done: int) -> list[int]:
+    """For a run that ends short of its plan. As a rule all stop together, and this is quick."""
+    waiting: list[int] = []
+    readings = -1
+
+    def is_settled() -> bool:
+        nonlocal readings
+        if readings == (readings := link.readings):
+            return False
+        going = {r: s for r, s, _ in link.posts(STALLS) if s.state is not StallState.LEFT}
+        waiting[:] = (r for r, s in going.items() if s.is_waiting and s.train_step > steps_done)
+        return len(waiting) == len(going)
+
+    comes_true(is_settled, _PATIENCE_SECONDS + 2 * link.round_seconds)
+    return waiting

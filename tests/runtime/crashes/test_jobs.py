@@ -1,0 +1,140 @@
+"""Real ranks that die."""
+
+import json
+import re
+import signal
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+from stepwatch._cli import main
+from stepwatch.formats.run_folder import RunFolder
+from stepwatch.reports.load.run_record import main_run, read_run
+from tests.support.ranks import Process, Ranks
+from tests.support.waiting import wait_until
+
+JOB = Path(__file__).with_name("job.py")
+
+
+@contextmanager
+def job(how, *victims, size=3, **env):
+    with Ranks([JOB, how, *victims], size, env=env, hosted=False) as ranks:
+        yield ranks
+        assert "training goes on" not in ranks.output
+
+
+def crash_line(ranks):
+    (line,) = wait_until(lambda: re.findall(r"^stepwatch: (CRASH.*)", ranks.output, re.M))
+    return line
+
+
+def line_of(text):
+    return next(n for n, line in enumerate(JOB.read_text().splitlines(), 1) if text in line)
+
+
+def stored(folder="run"):
+    return read_run(RunFolder(folder), main_run(RunFolder(folder)))
+
+
+@pytest.mark.parametrize(
+    ("how", "victim", "cause"),
+    [
+        ("raise", 1, r"ValueError: bad sample in https://data/shard-0042.tar \(job.py:\d+\)"),
+        ("worker", 0, rf"KeyError: 'label' \(job.py:{line_of('label')}\)"),
+        ("segv", 0, rf"killed by SIGSEGV \(job.py:{line_of('string_at')}\)"),
+        ("kill", 1, r"killed by SIGKILL, at [\d.]+ .B of its [\d.]+ .B limit"),
+    ],
+)
+def test_one_line_names_the_first_to_die_and_reaches_sinks_and_files(how, victim, cause, capsys):
+    with job(how, victim, size=2) as ranks:
+        outcomes = ranks.wait()
+        line, own_log = crash_line(ranks), ranks.processes[victim].output
+    follower = 1 - victim
+    expected = rf"CRASH: rank {victim}, on \S+ at step 21: {cause}; the errors of rank {follower} f"
+    assert re.match(expected, line), line
+    assert [each.status for each in outcomes][follower] == 1
+    assert f"SINK failed {line}" in outcomes[0].output + outcomes[1].output
+    assert ("Stack of rank 0, training thread" in own_log) == (how == "segv")
+    record = wait_until(lambda: stored().crash and stored())
+    assert (record.condition, record.crash.message) == ("failed", line)
+    assert main(["watch", "run", "--once"]) in (0, 1)
+    assert f"CRASH: rank {victim}" in capsys.readouterr().out
+
+
+def test_ranks_without_a_common_disk_that_fail_together_get_one_line():
+    with job("raise", 1, 2, OWN_DISKS="1") as ranks:
+        first = ranks.wait()[0]
+        line = crash_line(ranks)
+    assert re.search(r"; rank [12] also failed, independently of it; the errors of rank 0 f", line)
+    assert f"SINK failed {line}" in first.output
+    assert stored("host0/run").crash.message == line
+
+
+def test_it_holds_when_the_launcher_ends_the_others_at_once():
+    with job("exit", 1, AS_NCCL="1") as ranks:
+        wait_until(lambda: ranks.output.count("waiting") == 2, seconds=200)
+        ranks.processes[1].wait()
+        line = crash_line(ranks)
+        for process in ranks.processes:
+            process.signal(signal.SIGTERM)
+        first, _, last = ranks.wait()
+        assert crash_line(ranks) == line
+    assert "rank 1, on " in line and "exited with status 3" in line
+    assert (first.status, last.status) == (-signal.SIGTERM, -signal.SIGTERM)
+    assert f"SINK failed {line}" in first.output
+    assert json.loads(Path("run/progress.json").read_text())["state"] == "failed"
+
+
+def test_a_host_that_vanishes_is_named_by_rank_0():
+    with job("vanish", 1, size=2) as ranks:
+        ranks.wait()
+        assert re.match(
+            r"CRASH: rank 1, on \S+ near step \d+: stopped answering", crash_line(ranks)
+        )
+
+
+ALONE = """
+import ctypes, faulthandler, os, sys, time
+from stepwatch.integrations.loop import TimeMonitor, track
+with track(TimeMonitor(output_dir="run"), steps=10) as run:
+    for step in run.train(range(10)):
+        time.sleep(0.2 * (step == 2))
+        if step == 4:
+            {}
+"""
+
+
+def run_alone(statement, **env):
+    with Process([sys.executable, "-c", ALONE.format(statement)], env) as process:
+        process.wait()
+        wait_until(lambda: not helpers_of(process.pid))
+        return process.output
+
+
+def helpers_of(pid):
+    commands = (" ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"]))
+    return [each for each in commands if "helper_process" in each and f", {pid}]]" in each]
+
+
+def test_the_helper_of_a_lone_process_tells_our_own_sinks():
+    output = run_alone("ctypes.string_at(0)", ARGO_PROGRESS_FILE=str(Path("argo").absolute()))
+    assert re.search(r"CRASH: rank 0, on \S+ at step 5: killed by SIGSEGV \(<string>:8\)\n", output)
+    assert len(Path("argo").read_text().splitlines()) == 2
+    assert stored().condition == "failed"
+
+
+@pytest.mark.parametrize(
+    "statement",
+    ["os.kill(os.getpid(), 15)", "raise KeyboardInterrupt", "sys.exit()", "os._exit(0)"],
+)
+def test_an_end_that_was_meant_is_no_crash(statement):
+    assert "CRASH" not in run_alone(statement)
+
+
+def test_the_jobs_own_faulthandler_outlives_the_run():
+    script = ALONE.format("faulthandler.enable()") + "ctypes.string_at(0)"
+    with Process([sys.executable, "-c", script]) as process:
+        assert "Fatal Python error: Segmentation fault" in process.wait().output
