@@ -9,6 +9,7 @@ from a job of its own, with steps of 100 ms.
 import argparse
 import contextlib
 import cProfile
+import gc
 import io
 import logging
 import multiprocessing
@@ -34,14 +35,18 @@ from stepwatch.integrations import loop
 from tests.support.ranks import QUIET_ENVIRONMENT, store_environment, store_on_loopback
 from tests.support.training import quiet_trainer
 
-TURN, WARM_UP = 10, 60  # in steps
+TURN, WARM_UP, LOG_EVERY = 10, 60, 50  # in steps
 CORES = sorted(os.sched_getaffinity(0))
 CALLBACKS = {
     "empty callback": pl.Callback,
     "TimeMonitor": TimeMonitor,
     "ThroughputMonitor": lambda: ThroughputMonitor(batch_size_fn=lambda batch: 1),
 }
-STRATEGIES = {"alone": lambda: "auto", "DDP": DDPStrategy, "FSDP": ModelParallelStrategy}
+STRATEGIES = {
+    "alone": lambda: "auto",
+    "DDP": DDPStrategy,
+    "FSDP": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
+}
 FORKING = multiprocessing.get_context("fork")
 
 
@@ -74,6 +79,7 @@ def fit(layout, name, steps, at_each_step, environment, root):
         devices=int(environment.get("WORLD_SIZE", 1)),
         max_epochs=1,
         logger=DummyLogger(),
+        log_every_n_steps=LOG_EVERY,
         default_root_dir=root,
     )
     with contextlib.redirect_stdout(io.StringIO()):
@@ -109,7 +115,7 @@ def receive(end):
 
 
 def in_turns(layout, turns):
-    """For each callback, the training thread's µs a step in each turn after the warm-up."""
+    """For each callback, the training thread's µs a step in each stretch between two logs."""
 
     def take_turns(end):
         return lambda step: step % TURN or (end.send(time.thread_time()), end.recv())
@@ -125,13 +131,14 @@ def in_turns(layout, turns):
             readings.append([end.send(None) or receive(end) for end in ends])
         for end in ends:
             end.send(None)
-    return np.diff(readings[-turns - 1 :], axis=0) / TURN * 1e6
+    return np.diff(readings[-turns - 1 :: LOG_EVERY // TURN], axis=0) / LOG_EVERY * 1e6
 
 
 def compare(layout, rounds, turns):
-    means = np.array([in_turns(layout, turns).mean(axis=0) for _ in range(rounds)])
-    low, added, high = np.percentile(means[:, 1:] - means[:, :1], [25, 50, 75], axis=0)
-    print(f"{layout}: a step takes {np.median(means[:, 0]):.0f} µs. Medians of {rounds} rounds:")
+    times = np.array([in_turns(layout, turns) for _ in range(rounds)])
+    of_rounds = np.median(times[..., 1:] - times[..., :1], axis=1)
+    low, added, high = np.percentile(of_rounds, [25, 50, 75], axis=0)
+    print(f"{layout}: a step takes {np.median(times[..., 0]):.0f} µs. Medians of {rounds} rounds:")
     for name, *figures in zip([*CALLBACKS][1:], added, low, high, strict=True):
         print("  {:20}adds {:.0f} µs (quartiles {:.0f}, {:.0f})".format(name, *figures))
     print(f"  ratio {added[0] / added[1]:.2f} (target: at most 0.5)", flush=True)
@@ -209,6 +216,7 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
+    gc.freeze()  # One full collection of torch's objects costs as much as 10,000 of our steps.
     quick, only = options.quick, options.only
     for layout in options.layout or STRATEGIES:
         if only in (None, "thread"):
