@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from ...common.guard import guarded, shielded
 from ...common.log import info, warn_once
 from ...formats.events import EndEvent
@@ -33,7 +35,7 @@ from .troubles import TroubleWatch
 from .whole_job import WholeJob
 
 _TICK_SECONDS = 0.5
-_TICK_SECONDS_WITH_PEERS = 0.1  # Each turn of the exchange of step times waits for a tick.
+_HURRIED_TICK_SECONDS = 0.1  # Each turn of the exchange of step times waits for a tick.
 _SHORTEST_TICK_SECONDS = 0.01
 _OLDEST_FIGURES_SECONDS = 1.0
 _ALERTS_KEPT = 20
@@ -78,8 +80,7 @@ class MonitoredRun(Member):
         self._was_profiling = False
         self._closing = threading.RLock()
         self._figures: dict[str, float] = {}
-        seconds = _TICK_SECONDS_WITH_PEERS if run.link.has_store else _TICK_SECONDS
-        seconds = min(seconds, settings.progress_seconds / 2, settings.log_seconds / 2)
+        seconds = min(_TICK_SECONDS, settings.progress_seconds / 2, settings.log_seconds / 2)
         self.tick_seconds = self._own_tick_seconds = max(seconds, _SHORTEST_TICK_SECONDS)
 
     def start(self, sinks: Sequence[Sink], setup: RunSetup) -> None:
@@ -135,7 +136,6 @@ class MonitoredRun(Member):
         self.job.check_signals()
         if self._troubles:
             self._troubles.tick()
-            self.tick_seconds = min(self._own_tick_seconds, self._troubles.stalls.tick_seconds)
         if self._closing.acquire(blocking=False):
             try:
                 if self.final is None:
@@ -145,6 +145,11 @@ class MonitoredRun(Member):
                         self._tell_progress()
             finally:
                 self._closing.release()
+        self.tick_seconds = min(
+            self._own_tick_seconds,
+            self._troubles.stalls.tick_seconds if self._troubles else math.inf,
+            _HURRIED_TICK_SECONDS if self._run.link.is_hurried else math.inf,
+        )
 
     def on_section(self, section: Section, begins: bool) -> None:
         (self.recorder.begin_section if begins else self.recorder.end_section)(section)
@@ -234,7 +239,7 @@ class MonitoredRun(Member):
     def _file(self, progress: Progress) -> None:
         """The age of this file tells a reader whether the job is alive."""
         beat = {"time": round(time.time(), 3), "interval_seconds": self._heartbeat_seconds}
-        self._output.keep_current("progress.json", progress.to_dict() | beat)
+        self._output.keep_current("progress.json", msgspec.to_builtins(progress) | beat)
 
     def _conclude(self, state: State) -> None:
         if self.final is not None:

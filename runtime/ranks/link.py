@@ -30,7 +30,9 @@ _Down = TypeVar("_Down")
 _ROUNDS_A_SECOND = 1_600  # Of all ranks together. A round is two calls, or three with news.
 _POSTS_READ_A_SECOND = 4_000
 _POSTS_READ_AT_ONCE = 500
-_SHORTEST_ROUND_SECONDS = 0.1
+_SHORTEST_ROUND_SECONDS = 0.25  # Waking a thread costs more than all that it then does.
+_SHORTEST_HURRIED_ROUND_SECONDS = 0.1
+_HURRY_SECONDS = 1.0
 _SHORTEST_BEAT_SECONDS = 0.5
 _BEAT_SECONDS_IN_A_FILE = 300.0
 _LEADERS_ROUND_SECONDS = 0.5
@@ -100,7 +102,7 @@ class RankLink:
         self._group = backend.process_group_id()
         self._heard_at = self._read_at = clock()
         self._steady_from = -math.inf
-        self._posted_at = self._retry_at = -math.inf
+        self._posted_at = self._retry_at = self._hurried_until = -math.inf
         self._failures = 0
         self._flushed = threading.Event()
         self._ticker = Ticker("link", self.round_seconds, self.exchange, finish=self.leave)
@@ -153,6 +155,17 @@ class RankLink:
         """For rank 0: those that have come since the last call."""
         come = self._parcels[topic.name]
         return (come.popleft() for _ in range(len(come)))
+
+    def hurry(self) -> None:
+        """News is likely in the next moments, so the rounds of a small job come more often."""
+        if self.has_store and not self.is_sparing:
+            was_hurried, self._hurried_until = self.is_hurried, self._clock() + _HURRY_SECONDS
+            if not was_hurried and self.round_seconds == _SHORTEST_ROUND_SECONDS:
+                self._ticker.wake()
+
+    @property
+    def is_hurried(self) -> bool:
+        return self._clock() < self._hurried_until
 
     def offer_to_lead(self) -> None:
         """Call while the leader is silent. One rank then stands in until rank 0 is heard again."""
@@ -264,11 +277,10 @@ class RankLink:
         self._heard_at, self._failures = now, 0
         if not (self._is_urgent or (self._is_announcing and self.is_leading)):
             self._flushed.set()
-        self._ticker.seconds = (
-            min(self.round_seconds, _LEADERS_ROUND_SECONDS)
-            if self.is_leading
-            else self.round_seconds
-        )
+        pause = self.round_seconds
+        if self.is_hurried:
+            pause = max(_SHORTEST_HURRIED_ROUND_SECONDS, self.world_size / _ROUNDS_A_SECOND)
+        self._ticker.seconds = min(pause, _LEADERS_ROUND_SECONDS) if self.is_leading else pause
 
     def _send_post(self, store: Store) -> None:
         post, self._is_urgent = self._post, False

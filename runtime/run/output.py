@@ -44,14 +44,14 @@ class Output:
         """Add a line to this rank's event log."""
         self._unwritten.append(msgspec.json.encode(event) + b"\n")
         is_routine = isinstance(event, PaceEvent | PauseEvent | UsageEvent)
-        if self._appends or not is_routine or time.monotonic() > self._next_upload:
+        if not is_routine or time.monotonic() > self._next_upload:
             self.later(self._write_events)
 
     def keep_current(self, name: str, content: Mapping[str, Any] | msgspec.Struct) -> None:
         """Rewrite a JSON file. A slow disk skips to the newest content."""
         self._newest[name] = content
         self.later(self._write_newest)
-        if self._unwritten and time.monotonic() > self._next_upload:
+        if self._unwritten and (self._appends or time.monotonic() > self._next_upload):
             self.later(self._write_events)
 
     def later(self, job: Callable[[], object]) -> None:
@@ -116,6 +116,8 @@ class Output:
             if error.errno not in run_folder.UNSUPPORTED:
                 raise
             self._appends, self._part = False, self._part or int(os.path.exists(path))
+        # Routine events go with the next heartbeat, which spares a write for each step.
+        self._next_upload = time.monotonic() + 2 * self.heartbeat_seconds
         return self._appends
 
     def _upload(self, lines: bytes) -> None:

@@ -94,6 +94,8 @@ class StallWatch:
             is_wary = reading.limit > self._limits.shortest and reading.seconds < 1.0
             is_wary |= state is STALLED or self._machine.ruling.is_open
             self.tick_seconds = min(self._limits.tick_seconds, _WARY_TICK_SECONDS if is_wary else 1)
+            if state.is_stall or self._run.link.reads_eagerly or self._machine.ruling.is_open:
+                self._run.link.hurry()
             if reading.position != before.position:
                 self._recover()
             if state is SLOW:

@@ -33,6 +33,8 @@ _SECONDS_BETWEEN_QUESTIONS = 4.0
 _SECONDS_BETWEEN_QUESTIONS_IN_A_FILE = 5.0, 300.0
 _FIRST_STEPS = 6
 _SLOWER_THAN_USUAL = 1.12
+_HURRIED_FIRST_STEPS = 32
+_MUCH_SLOWER_THAN_USUAL = 1.4
 
 
 class _PacePost(msgspec.Struct, array_like=True, gc=False):
@@ -111,6 +113,9 @@ class PaceWatch:
         self._train_step = steps[-1].number
         is_full = len(self._unread) >= _MOST_UNREAD_STEPS
         if self._link.has_store:
+            is_early = self._count < _HURRIED_FIRST_STEPS
+            if is_early or self._is_eager() or self._has_slowed(2, _MUCH_SLOWER_THAN_USUAL):
+                self._link.hurry()
             if is_full:
                 self._read_steps()
         elif is_full or self._clock() - self._asked_at >= self._seconds_between_questions:
@@ -221,10 +226,10 @@ class PaceWatch:
 
     def _is_eager(self) -> bool:
         """A straggler makes every rank's steps longer, unless it was there from the start."""
-        if self._count < _FIRST_STEPS:
-            return True
-        last, before, earlier = islice(reversed(self._recent), 3)
-        least = min(last.seconds, before.seconds, earlier.seconds) / _SLOWER_THAN_USUAL
+        return self._count < _FIRST_STEPS or self._has_slowed(3, _SLOWER_THAN_USUAL)
+
+    def _has_slowed(self, steps: int, factor: float) -> bool:
+        least = min(step.seconds for step in islice(reversed(self._recent), steps)) / factor
         return sum(step.seconds < least for step in self._recent) > len(self._recent) / 2
 
     def _weigh(self, after: int, until: int, now: float) -> None:

@@ -40,6 +40,19 @@ def test_a_healthy_job_is_asked_only_every_few_seconds():
     assert 4 <= len(asked) <= 6
 
 
+def test_ranks_hurry_only_at_first_and_when_their_steps_get_slower():
+    job = Job(2)
+
+    def hurried_after(steps, **slowness):
+        train(job, steps, **slowness)
+        return [rank.link.is_hurried for rank in job.ranks]
+
+    assert hurried_after(10) == [True, True]
+    assert hurried_after(50) == [False, False]
+    assert hurried_after(2, slow=1) == [True, True]
+    assert hurried_after(60, slow=1) == [False, False]
+
+
 def test_profiled_steps_are_not_judged():
     job = Job(2)
     train(job, 10)
