@@ -1,6 +1,8 @@
 """A process's memory, and the limit that it will run into: its cgroup's, or else its host's."""
 
 import functools
+import multiprocessing.process
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -41,6 +43,26 @@ def own_bytes(pid: int) -> int:
     """
     memory = psutil.Process(pid).memory_info()
     return int(memory.rss - getattr(memory, "shared", 0))
+
+
+class RankMemory:
+    """This process's own bytes, and what its loader workers have gained since they were first seen.
+
+    A forked worker begins with its parent's pages, which must not count twice.
+    """
+
+    def __init__(self) -> None:
+        self._at_first: dict[int, int] = {}
+
+    def read(self) -> int:
+        now = {}
+        # `active_children` would reap the job's processes from our thread.
+        for child in list(multiprocessing.process._children):  # type: ignore[attr-defined]
+            with suppress(psutil.Error, ValueError):  # It has ended, or has been closed.
+                now[child.pid] = own_bytes(child.pid)
+        self._at_first = {pid: self._at_first.get(pid, used) for pid, used in now.items()}
+        gained = sum(max(used - self._at_first[pid], 0) for pid, used in now.items())
+        return own_bytes(os.getpid()) + gained
 
 
 def memory_limit(pid: int) -> MemoryLimit:

@@ -69,3 +69,8 @@ class Job(msgspec.Struct, kw_only=True):
     run_id: str  # of the last attempt, which wrote the file
     goodput: Goodput
     attempts: list[Attempt]  # oldest first
+
+    @property
+    def signal(self) -> str | None:
+        """The one that the last attempt has had. A kill that follows it is an interruption."""
+        return self.attempts[-1].signal if self.attempts else None

@@ -294,7 +294,8 @@ class BaseMonitor(LoopEvents):
     def end_epoch(self, whole: bool = True) -> None:
         if run := self._open_run:
             self.stay_in(phases.EPOCH_END)
-            run.tracker.end_epoch(whole)
+            if not run.job.was_signalled():  # The rest of an epoch that it cuts short is not done.
+                run.tracker.end_epoch(whole)
 
     def begin_fetch(self, only_after: str | None = None) -> None:
         if only_after is None or (self._run and self._run.recorder.phase_now == only_after):

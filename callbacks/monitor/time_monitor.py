@@ -36,6 +36,7 @@ class TimeMonitor(BaseMonitor):
         if self.stage is None or self.evaluating:
             self._keep_training()
         self.begin_batch()
+        self.count_work(batch)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self.end_batch()

@@ -43,7 +43,7 @@ class WholeJob:
 
         with shielded("listening for signals"):
             self._signals = SignalWatch(run.helper, last_words)
-        tracker.ranks = run.world_size
+        tracker.ranks_with_tokens = run.world_size
         with shielded("counting the model's replicas"):
             tracker.replicas = count_replicas(setup.model, run.world_size)
         if leads:
@@ -88,6 +88,11 @@ class WholeJob:
 
     def with_memory(self, rows: list[RankPace]) -> list[RankPace]:
         return self._usage.with_memory(rows) if self._usage else rows
+
+    def was_signalled(self) -> bool:
+        """Call it with no lock held."""
+        self.check_signals()
+        return self._signal is not None
 
     def ending(self, state: State) -> State:
         """How the run really ends. Call it with no lock held."""

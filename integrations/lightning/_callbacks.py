@@ -1,6 +1,6 @@
 """Turns Lightning's hooks into LoopEvents, for the monitor and the profilers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
@@ -183,8 +183,14 @@ class LightningAdapter(LoopEvents, LightningCallback):
         figures = self.figures() if self._figures_are_due else {}
         self._figures_are_due = False
         log({**metrics, **figures} if figures else metrics, *args, **kwargs)
-        for name in figures:  # Those who read `trainer.logged_metrics` expect only tensors.
-            log.__self__._logged_metrics.pop(name, None)
+        if figures:
+            self._forget_logged(figures)
+
+    @guarded
+    def _forget_logged(self, names: Iterable[str]) -> None:
+        """Those who read `trainer.logged_metrics` expect only tensors."""
+        for name in names:
+            self._trainer._logger_connector._logged_metrics.pop(name, None)
 
     def _log_without_figures(self, log: Any, /, metrics: Any, *args: Any, **kwargs: Any) -> None:
         log({k: v for k, v in metrics.items() if not k.startswith("stepwatch/")}, *args, **kwargs)

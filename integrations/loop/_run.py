@@ -199,25 +199,33 @@ class TrackedRun:
             for each in self._callbacks:
                 each.enter(phases.OTHER)
         self._fetched += is_batch
-        for each in self._callbacks if is_batch else ():
-            each.count_work(batch)
+        if is_batch:
+            self._count_work(batch)
         return batch
+
+    def _count_work(self, batch: object) -> None:
+        for each in self._callbacks:
+            each.count_work(batch)
 
     def _train(self, loader: Iterable[_Batch]) -> Iterator[_Batch]:
         self._end_epoch()
         length = length_of(loader)
         if isinstance(loader, range) and self._plan.max_steps in (length, loader.stop):
             self._accumulate = 1  # The loop counts the steps itself.
-        self._begin_epoch(length and math.ceil(length / self._accumulate))
+        is_the_rest = isinstance(loader, range) and loader.start == self._start_step
+        self._begin_epoch(length and math.ceil(length / self._accumulate), is_the_rest)
         this_pass = self._current_pass = object()
         try:
             for batch in loader:
                 self._in_batch = True
                 for each in self._callbacks:
                     each.enter(phases.OTHER)  # Until the model's hooks know better.
-                    if not isinstance(batch, int):  # That is a step's number.
-                        each.count_work(batch)
+                fetched, is_a_number = self._fetched, isinstance(batch, int)
+                if not is_a_number:
+                    self._count_work(batch)
                 yield batch
+                if is_a_number and self._fetched == fetched:  # It is all that `work` can go by.
+                    self._count_work(batch)
                 self._end_turn(length)
         except GeneratorExit:
             # A `break` and an exception look alike here, so the step is counted by what follows.
@@ -241,13 +249,13 @@ class TrackedRun:
             for each in self._callbacks:
                 each.enter(phases.DATA)
 
-    def _begin_epoch(self, length: int | None) -> None:
+    def _begin_epoch(self, length: int | None, is_the_rest: bool) -> None:
         self._plan = replace(self._plan, epoch_steps=length)
         done, self._is_whole_pass = 0, True
         if self._last_validated is None:
             epoch_began = self._epoch * (length or 0)
             self._step = epoch_began if self._start_step is None else self._start_step
-            if 0 < self._step - epoch_began < (length or 0):
+            if 0 < self._step - epoch_began < (length or 0) and not is_the_rest:
                 done = self._step - epoch_began
             self._is_whole_pass = self._step == epoch_began
             self._last_validated = LoopPosition(self._step, self._epoch, done)

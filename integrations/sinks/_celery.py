@@ -14,14 +14,17 @@ from ._secret import Secret
 @dataclass(frozen=True)
 class _Task:
     id: str
-    backend: Secret
-    """The class, the URL and the settings of the task's result backend, pickled."""
+    described_backend: Secret | None = None
     task: Any = field(default=None, repr=False)
     request: Any = field(default=None, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """An app pickles its settings, passwords included."""
-        return _Task, (self.id, self.backend)
+        """An app would pickle its settings, passwords included."""
+        return _Task, (self.id, self.described_backend or _describe(self.task.backend))
+
+    def backend(self) -> Any:
+        """A spawned rank has no task, and so makes a backend like the task's."""
+        return _rebuild(self.described_backend) if self.described_backend else self.task.backend
 
 
 class CelerySink(ClientSink[_Task]):
@@ -36,14 +39,12 @@ class CelerySink(ClientSink[_Task]):
         if not current_task or current_task.request.id is None:
             return None
         task = current_task._get_current_object()
-        return _Task(task.request.id, _describe(task.backend), task, task.request)
+        return _Task(task.request.id, task=task, request=task.request)
 
     def _send(self, target: _Task, progress: Progress) -> None:
         from celery import states
 
-        if self._client is None:  # A spawned rank has no task, and so makes a backend like its own.
-            self._client = target.task.backend if target.task else _rebuild(target.backend)
-        backend = self._client
+        backend = self._client = self._client or target.backend()
         if backend.as_uri() == "disabled://":
             raise SinkError("CelerySink needs the task or its app to have a result backend")
         # A late update must not replace the task's own result. The rpc backend cannot be asked.
@@ -53,6 +54,7 @@ class CelerySink(ClientSink[_Task]):
 
 
 def _describe(backend: Any) -> Secret:
+    """Its class, its URL and its settings."""
     from celery.app.defaults import NAMESPACES, flatten
 
     settings = backend.app.conf

@@ -1,7 +1,6 @@
 """Prefect: a progress bar among the artifacts of the current flow or task run."""
 
 import re
-from importlib.metadata import version
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -28,19 +27,17 @@ class PrefectSink(ClientSink[_PrefectRun]):
     _nowhere = "PrefectSink is not inside a Prefect flow or task"
     _artifact_id: UUID | None = None
 
-    def __init__(self) -> None:
-        super().__init__()
-        if tuple(map(int, re.findall(r"\d+", found := version("prefect"))[:3])) < _OLDEST:
-            needed = ".".join(map(str, _OLDEST))
-            raise ImportError(f"PrefectSink needs prefect {needed} or later, not {found}")
-
     def open(self) -> None:
         super().open()
         self._artifact_id = None
 
     def _find_target(self) -> _PrefectRun | None:
+        from prefect import __version__ as found
         from prefect.context import FlowRunContext, TaskRunContext
 
+        if tuple(map(int, re.findall(r"\d+", found)[:3])) < _OLDEST:
+            needed = ".".join(map(str, _OLDEST))
+            raise ImportError(f"PrefectSink needs prefect {needed} or later, not {found}")
         if task := TaskRunContext.get():
             api_url = Secret.hide(str(task.client.api_url))
             return _PrefectRun(api_url, task.task_run.flow_run_id, task.task_run.id)

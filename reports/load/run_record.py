@@ -74,7 +74,8 @@ class RunRecord:
             return "interrupted" if self.end.state in ("interrupted", "retried") else "failed"
         if self.progress and self.stamp:
             quiet = self.read_at - self.stamp.time
-            return condition(self.progress, self.stamp, self.was_alive, quiet)
+            found = condition(self.progress, self.stamp, self.was_alive, quiet)
+            return "interrupted" if found == "dead" and self.job and self.job.signal else found
         if self.start:
             return "running" if self.was_alive else "dead"
         return None
@@ -85,7 +86,7 @@ class RunRecord:
         if self.job is None:
             return []
         *earlier, own = self.job.attempts
-        is_over = self.crash or self.condition == "dead"
+        is_over = self.crash or self.condition in ("dead", "interrupted")
         return [*earlier, own.found_dead(self.crash) if is_over else own]
 
     def of_type(self, shape: type[_Event]) -> list[_Event]:

@@ -12,7 +12,8 @@ from ...common.errors import InputError
 from ...common.polling import comes_true
 from ...formats.event_logs import first_crash, logs_of, read_troubles
 from ...formats.events import FindingEvent, StartEvent
-from ...formats.progress import Alert, AlertKind, Progress
+from ...formats.job import JOB_FILE, Job
+from ...formats.progress import Alert, AlertKind, Progress, State
 from ...formats.run_folder import RunFolder
 from ...formats.stored import NewerFormatError, RankPace, Ranks, Stamp
 from ..load.job_health import Condition, condition, process_is_alive
@@ -84,12 +85,14 @@ class Follower:
         if found in _OVER or (now >= self._next_search and not is_moving):
             self._search_the_logs()
         crash = None if found == "finished" else first_crash(self._troubles)
-        found = "failed" if crash else found
+        if crash or (found == "dead" and self._was_signalled()):
+            ending: State = "failed" if crash else "interrupted"
+            found, progress = ending, replace(progress, state=ending, eta_seconds=None)
         is_explained = found == "finished" or crash is not None or quiet > _LAST_WORDS_SECONDS
         stepped = progress.last_step_time
         return Sight(
             self._folder.location,
-            replace(progress, state="failed", eta_seconds=None) if crash else progress,
+            progress,
             found,
             quiet,
             None if stepped is None else max(stamp.time - stepped, 0),
@@ -130,6 +133,12 @@ class Follower:
         own = RankPace(rank=0, host=host, phase=progress.phase, train_step=progress.train_step)
         own.step_seconds, own.phase_seconds = progress.step_seconds, progress.in_phase_seconds
         return [own]
+
+    def _was_signalled(self) -> bool:
+        with suppress(OSError, InputError):
+            job = read_file(self._folder, JOB_FILE, Job)
+            return job.run_id == self._stamp.run_id and job.signal is not None
+        return False
 
     def _search_the_logs(self) -> None:
         began = self._clock()

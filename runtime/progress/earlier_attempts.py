@@ -82,16 +82,23 @@ def find_earlier_attempts(new: Attempt, folder: RunFolder, resumed: Resumed) -> 
     """It reads files, so call it on the folder's thread, before this attempt writes its own."""
     found = {each.run_id: (each.attempts, at) for each, at in _jobs_nearby(new, folder, resumed)}
     continued = {attempt.run_id for attempts, _ in found.values() for attempt in attempts[:-1]}
-    for run_id in sorted(found.keys() - continued - {new.run_id}, reverse=True):
-        attempts, place = found[run_id]
-        if attempts and continues(new, attempts, resumed):
-            return [*attempts[:-1], attempts[-1].found_dead(_crash_of(place, run_id))]
-    return []
+    fitting = [
+        # The trials of a sweep can share a scheduler's job, and differ only in their commands.
+        (attempts[-1].command == new.command, run_id)
+        for run_id, (attempts, _) in found.items()
+        if attempts and run_id not in {*continued, new.run_id} and continues(new, attempts, resumed)
+    ]
+    if not fitting:
+        return []
+    (*earlier, last), place = found[max(fitting)[1]]
+    return [*earlier, last.found_dead(_crash_of(place, last.run_id))]
 
 
 def continues(new: Attempt, attempts: list[Attempt], resumed: Resumed) -> bool:
     last = attempts[-1]
-    if last.ending == "finished" or not _is_over(last, new):
+    # A time limit of the framework's own ends an attempt well, before its last step.
+    goes_on = 0 < new.first_step == last.last_step != last.total_steps
+    if (last.ending == "finished" and not goes_on) or not _is_over(last, new):
         return False
     if last.ending == "retried":
         return last.launch == new.launch

@@ -3,9 +3,11 @@
 import math
 from collections import deque
 from itertools import pairwise
+from statistics import median
 from typing import NamedTuple
 
 _SPANS = 12
+_THIRD = _SPANS // 3
 _SPAN_SECONDS = tuple(3.0**power for power in range(10))  # From a second to five hours.
 _LEAST_GROWTH_BYTES = 128e6
 _FLAT_SPANS_ALLOWED = 1
@@ -22,7 +24,7 @@ class _Scale:
     """The least use in each span. What a step allocates and frees again leaves that as it is."""
 
     def __init__(self, seconds: float) -> None:
-        self.floors: deque[tuple[float, int]] = deque(maxlen=_SPANS + 1)
+        self.floors: deque[tuple[float, int]] = deque(maxlen=2 * _SPANS + 1)
         self._seconds = seconds
         self._began, self._step, self._floor = -math.inf, -1, (0.0, 0)
 
@@ -50,13 +52,19 @@ class GrowthDetector:
         return next(near, None)
 
 
-def _steady_growth(floors: list[tuple[float, int]]) -> Growth | None:
+def _steady_growth(history: list[tuple[float, int]]) -> Growth | None:
+    earlier, floors = history[:-_SPANS], history[-_SPANS - 1 :]
     (began, first), (ended, last) = floors[0], floors[-1]
-    flat = sum(after <= before for (_, before), (_, after) in pairwise(floors))
+    flat = sum(rate <= 0 for rate in _rates(floors))
     if last - first < _LEAST_GROWTH_BYTES or flat > _FLAT_SPANS_ALLOWED:
         return None
+    growth = Growth((last - first) / (ended - began), ended - began)
     # A cache that fills, or an allocator that warms up, grows ever more slowly.
-    thirds = [(b - a) / (t2 - t1) for (t1, a), (t2, b) in pairwise(floors[:: _SPANS // 3])]
-    if max(thirds) > _MOST_UNEVEN * min(thirds) or thirds[-1] < 0.75 * thirds[0]:
-        return None
-    return Growth((last - first) / (ended - began), ended - began)
+    thirds = _rates(floors[::_THIRD])
+    is_uneven = max(thirds) > _MOST_UNEVEN * min(thirds) or thirds[-1] < 0.75 * thirds[0]
+    was_faster = len(earlier) > _THIRD and median(_rates(earlier)) > 1.1 * growth.bytes_a_second
+    return None if is_uneven or was_faster else growth
+
+
+def _rates(floors: list[tuple[float, int]]) -> list[float]:
+    return [(after - before) / (end - start) for (start, before), (end, after) in pairwise(floors)]

@@ -54,7 +54,7 @@ class Tracker:
         self.attempt_time = AttemptTime()
         self.goodput: Goodput | None = None
         self.work = WorkMeter(recorder.clock, step_history)
-        self.ranks = 1
+        self.ranks_with_tokens = 1.0
         self.replicas: int | None = None
         """The ranks that take different samples, where that is known."""
         self.mean_rank = Rates()
@@ -211,9 +211,10 @@ class Tracker:
     def _rates_of_the_job(self) -> Rates:
         own, mean_rank = self.work.rates(), self.mean_rank
         samples = own.samples and self.replicas and own.samples * self.replicas
+        tokens = own.tokens and own.tokens * (self.replicas or self.ranks_with_tokens)
         return Rates(
             samples and samples * (mean_rank.samples or 1.0),
-            own.tokens and own.tokens * self.ranks * (mean_rank.tokens or 1.0),
+            tokens and tokens * (mean_rank.tokens or 1.0),
         )
 
     def _at_the_end(self, remaining: RemainingWork) -> RemainingWork:

@@ -10,7 +10,7 @@ import msgspec
 
 from ...common.formatting import byte_size, duration, rank_list
 from ...common.guard import shielded
-from ...common.memory import MemoryLimit, memory_limit, own_bytes
+from ...common.memory import MemoryLimit, RankMemory, memory_limit
 from ...formats.events import UsageEvent
 from ...formats.stored import RankPace
 from ..ranks.link import RankLink, Topic
@@ -69,7 +69,7 @@ class UsageWatch:
         self._report = report
         self._device = device if str(device).startswith("cuda") else None
         self._detectors = {"host": GrowthDetector(), "device": GrowthDetector()}
-        self._host_limit = MemoryLimit(0, 0)
+        self._host_memory, self._host_limit = RankMemory(), MemoryLimit(0, 0)
         self._device_bytes: int | None = None
         self._device_limit = MemoryLimit(0, 0)
         self._leak: _Leak | None = None
@@ -109,7 +109,7 @@ class UsageWatch:
         # The allocator's lock can be held through a hung collective, and torch asks for it with
         # the GIL in hand. On this thread that would stop the watchdog.
         self._tracker.work.at_next_batch = self._sample_device
-        host_bytes, before = own_bytes(os.getpid()), self._leak
+        host_bytes, before = self._host_memory.read(), self._leak
         if not is_profiling:  # The profiler's events are memory too.
             self._look_for_growth("host", now, host_bytes, self._host_limit)
             if self._device_bytes is not None:
@@ -138,7 +138,8 @@ class UsageWatch:
         """How the mean rank stands to this one. The rate itself is then always up to date."""
         own, posts = self._posts[self._link.rank], self._posts.values()
         samples = [post.samples for post in posts if post.samples]
-        tokens = [post.tokens or 0.0 for post in posts]
+        tokens = [post.tokens for post in posts if post.tokens]
+        self._tracker.ranks_with_tokens = self._link.world_size * len(tokens) / len(posts)
         self._tracker.mean_rank = Rates(
             sum(samples) / len(samples) / own.samples if own.samples else None,
             sum(tokens) / len(tokens) / own.tokens if own.tokens else None,

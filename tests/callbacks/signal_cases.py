@@ -22,7 +22,7 @@ def say_the_end(progress):
 
 
 def train(at_step_30, should_stop=lambda: False):
-    with track(TimeMonitor(output_dir="run", sinks=[say_the_end]), steps=100) as run:
+    with track(TimeMonitor(output_dir="run", sinks=[say_the_end]), epochs=1) as run:
         for step in run.train(range(100)):
             if step == 30:
                 at_step_30()
