@@ -32,12 +32,9 @@ class PrefectSink(ClientSink[_PrefectRun]):
         self._artifact_id = None
 
     def _find_target(self) -> _PrefectRun | None:
-        from prefect import __version__ as found
+        _check_version()
         from prefect.context import FlowRunContext, TaskRunContext
 
-        if tuple(map(int, re.findall(r"\d+", found)[:3])) < _OLDEST:
-            needed = ".".join(map(str, _OLDEST))
-            raise ImportError(f"PrefectSink needs prefect {needed} or later, not {found}")
         if task := TaskRunContext.get():
             api_url = Secret.hide(str(task.client.api_url))
             return _PrefectRun(api_url, task.task_run.flow_run_id, task.task_run.id)
@@ -73,6 +70,14 @@ class PrefectSink(ClientSink[_PrefectRun]):
         if progress.ended:
             client, self._client = self._client, None
             client.__exit__(None, None, None)  # It has no other way to be closed.
+
+
+def _check_version() -> None:
+    from prefect import __version__ as found
+
+    if tuple(map(int, re.findall(r"\d+", found)[:3])) < _OLDEST:
+        needed = ".".join(map(str, _OLDEST))
+        raise ImportError(f"PrefectSink needs prefect {needed} or later, not {found}")
 
 
 def _describe(progress: Progress) -> str:

@@ -12,6 +12,7 @@ from ...common.guard import shielded
 from ...formats import run_folder
 from ...formats.events import Event, PaceEvent, PauseEvent, UsageEvent
 
+FLUSH_SECONDS = 5.0
 _MOST_UNWRITTEN = 10_000
 _REMOTE_SECONDS = 30.0
 _PART_BYTES = 32_768
@@ -59,9 +60,9 @@ class Output:
         self._jobs[job] = None
         self.folder.writer.submit(self._do_jobs, run_folder.ANSWER_SECONDS)
 
-    def flush(self, seconds: float = 5.0) -> None:
+    def flush(self, seconds: float | None = None) -> None:
         self.later(self._write_the_rest)
-        self.folder.writer.wait(seconds)
+        self.folder.writer.wait(FLUSH_SECONDS if seconds is None else seconds)
 
     def _do_jobs(self) -> None:
         for job in list(self._jobs):

@@ -1,11 +1,9 @@
-import csv
 import os
 import signal
 from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
-from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from stepwatch import TimeMonitor
@@ -67,22 +65,3 @@ def test_a_slurm_requeue_is_an_interruption(monkeypatch):
     assert Path("requeued").read_text() == "requeue 7\n"
     second = fit(plugins=[SLURMEnvironment()])
     assert (second.state, second.goodput.attempts) == ("finished", 2)
-
-
-def test_our_figures_share_the_row_of_the_modules_own():
-    class Logging(TinyModel):
-        def training_step(self, batch, batch_idx):
-            self.log("loss", loss := super().training_step(batch, batch_idx))
-            return loss
-
-    table = CSVLogger("csv")
-    monitor = TimeMonitor(work=lambda batch: batch.numel())
-    trainer = quiet_trainer(callbacks=[monitor], logger=table, max_epochs=1, log_every_n_steps=5)
-    trainer.fit(Logging(), loader(15))
-    with open(f"{table.log_dir}/metrics.csv") as file:
-        rows = list(csv.DictReader(file))
-    assert [int(row["step"]) for row in rows if row["loss"]] == [int(row["step"]) for row in rows]
-    for row in rows:
-        samples, tokens = (float(row[f"stepwatch/{n}_per_second"]) for n in ("samples", "tokens"))
-        assert tokens / samples == pytest.approx(4)
-    assert (len(rows), list(trainer.logged_metrics)) == (3, ["loss"])

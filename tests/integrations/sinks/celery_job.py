@@ -1,6 +1,12 @@
 """A worker's tasks: the example's, and ones that hand their sink on."""
 
+import json
+import os
 import pickle
+from pathlib import Path
+
+from celery import Celery
+from celery.backends.redis import RedisBackend
 
 from stepwatch.integrations.sinks import CelerySink
 from tests.integrations.sinks import common
@@ -14,8 +20,25 @@ def spawn(task):
     return task.backend.get_task_meta(task.request.id)
 
 
+# A backend of the task's own, with a transport option: its keys have a prefix.
+other = Celery(set_as_current=False)
+other.conf.result_backend_transport_options = {"global_keyprefix": "own-"}
+
+
+@app.task(name="own", bind=True, backend=RedisBackend(app=other, url=app.conf.result_backend))
+def own(task):
+    seen = []
+    for deliver in (CelerySink.__call__, common.deliver_in_spawned_process):
+        task.backend.forget(task.request.id)
+        deliver(CelerySink(), common.HALFWAY)
+        seen += [each.get_state(task.request.id) for each in (task.backend, app.backend)]
+    Path("own.txt").write_text(" ".join(seen))
+
+
 @app.task(name="fail")
 def fail():
-    with open("sink.pickle", "wb") as file:
-        pickle.dump(CelerySink(), file)
+    pickled = pickle.dumps(CelerySink())
+    secrets = {name: os.environ[name] for name in os.environ if "STEPWATCH_SECRET" in name}
+    Path("sink.pickle").write_bytes(pickled)
+    Path("secrets.json").write_text(json.dumps(secrets))
     raise KeyError("planted")

@@ -30,6 +30,7 @@ class _Handler(BaseHTTPRequestHandler):
         server = self.server
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         assert self.headers["Content-Type"] == "application/json"
+        assert self.headers["Idempotency-Key"] == body.get("id", self.headers["Idempotency-Key"])
         status = server.status
         post = Post(self.path, self.headers["Authorization"], body)
         (server.posts if status == 200 else server.refused).append(post)
@@ -37,6 +38,8 @@ class _Handler(BaseHTTPRequestHandler):
         # Real servers quote the request in their errors.
         self.send_response(status, f"{self.path} {post.authorization}")
         self.send_header("Location", f"{server.url}/elsewhere")
+        if server.retry_after:
+            self.send_header("Retry-After", server.retry_after)
         self.end_headers()
 
     def log_message(self, *_):
@@ -57,7 +60,7 @@ def https(tmp_path):
     server.url = f"https://127.0.0.1:{server.server_port}"
     server.ca_file = str(tmp_path / "ca.pem")
     authority.cert_pem.write_to_path(server.ca_file)
-    server.posts, server.refused, server.status = [], [], 200
+    server.posts, server.refused, server.status, server.retry_after = [], [], 200, None
     server.may_answer = threading.Event()
     server.may_answer.set()
     thread = threading.Thread(target=server.serve_forever, args=(0.02,))

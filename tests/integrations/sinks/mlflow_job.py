@@ -10,6 +10,21 @@ from tests.integrations.sinks import common
 from tests.support.ranks import free_port
 
 
+def steps_under_lightning(mlflow):
+    """Its logger counts optimizer steps from 0, and the sink counts batches."""
+    from lightning.pytorch.loggers import MLFlowLogger
+
+    from stepwatch import TimeMonitor
+    from tests.support.training import TinyModel, loader, quiet_trainer
+
+    logger = MLFlowLogger(tracking_uri=mlflow.get_tracking_uri())
+    options = {"max_epochs": 1, "log_every_n_steps": 1, "accumulate_grad_batches": 2}
+    monitor = TimeMonitor(sinks=[MLflowSink(logger.run_id)])
+    quiet_trainer(callbacks=[monitor], logger=logger, **options).fit(TinyModel(), loader(8))
+    history = logger.experiment.get_metric_history(logger.run_id, "stepwatch/percent")
+    return [(metric.step, metric.value) for metric in history]
+
+
 def main():
     import mlflow
 
@@ -33,6 +48,7 @@ def main():
     MLflowSink(run.info.run_id)(replace(common.HALFWAY, stage="test", percent=5.0))
     seen["spawned"] = last_run()
 
+    seen["with the logger"] = steps_under_lightning(mlflow)
     seen["unknown run"] = failure_of("0" * 32)
     os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"
     down = f"http://me:{common.SECRET}@127.0.0.1:{free_port()}"

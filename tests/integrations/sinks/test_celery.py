@@ -1,7 +1,9 @@
+import json
 import pickle
 import socket
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -59,14 +61,21 @@ def test_a_spawned_rank_reports_to_its_parents_task(app):
     assert (meta["status"], meta["result"]["percent"]) == ("PROGRESS", 42.9)
 
 
-def test_a_late_update_leaves_the_tasks_own_result(app, env, folder, monkeypatch):
+def test_a_tasks_own_backend_gets_the_progress_with_its_transport_options(app, folder):
+    app.send_task("own")
+    seen = wait_until(lambda: "".join(map(Path.read_text, folder.glob("own.txt"))), seconds=200)
+    assert seen.split() == ["PROGRESS", "PENDING"] * 2
+
+
+def test_a_late_update_leaves_the_tasks_own_result(app, folder, monkeypatch):
     result = app.send_task("fail")
     with pytest.raises(KeyError):
         result.get(timeout=200)
     pickled = (folder / "sink.pickle").read_bytes()
     assert SECRET.encode() not in pickled
     sink = pickle.loads(pickled)
-    monkeypatch.setenv(sink._target.backend_url.variable, env["CELERY_RESULT_BACKEND"])
+    for name, value in json.loads((folder / "secrets.json").read_text()).items():
+        monkeypatch.setenv(name, value)
     sink(HALFWAY)
     assert app.backend.get_task_meta(result.id, cache=False)["status"] == "FAILURE"
 

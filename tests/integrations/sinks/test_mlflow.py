@@ -38,6 +38,12 @@ def test_a_named_run_keeps_a_later_stage_apart(seen):
     assert seen["spawned"]["stepwatch/test/percent"] == 5
 
 
+def test_beside_lightnings_logger_a_key_has_one_step_axis(seen):
+    history = seen["with the logger"]
+    assert [8, 100] in history
+    assert all(percent == pytest.approx(100 * step / 8, abs=0.2) for step, percent in history)
+
+
 def test_failures_name_their_cause_but_no_password(seen):
     assert "has no run" in seen["outside"]
     assert seen["unknown run"] == "mlflow: RESOURCE_DOES_NOT_EXIST"

@@ -1,7 +1,10 @@
 import json
+import sys
+from types import SimpleNamespace
 
 import pytest
 
+from stepwatch.integrations.sinks import PrefectSink
 from tests.integrations.sinks.common import fetch
 from tests.support.needs import need_program
 from tests.support.ranks import Process, free_port, run_python
@@ -51,3 +54,9 @@ def test_a_failed_run_keeps_its_percentage(seen):
 def test_failures_name_their_cause_but_no_password(seen):
     assert "not inside a Prefect flow" in seen["outside"]
     assert seen["down"] == "prefect: Connection refused"
+
+
+def test_a_prefect_that_is_too_old_is_refused_at_once(monkeypatch):
+    monkeypatch.setitem(sys.modules, "prefect", SimpleNamespace(__version__="3.1.10"))
+    with pytest.raises(ImportError, match=r"needs prefect 3\.1\.11 or later, not 3\.1\.10"):
+        PrefectSink()

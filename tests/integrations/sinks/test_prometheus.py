@@ -5,12 +5,21 @@ from dataclasses import replace
 
 import pytest
 
-from stepwatch.formats.progress import Progress
+from stepwatch.formats.progress import Goodput, Progress
 from stepwatch.integrations.sinks import PrometheusSink
 from tests.integrations.sinks.common import EXAMPLES, HALFWAY, fetch, run_example
 from tests.support.needs import need_module, need_program
 from tests.support.ranks import Process, free_port
 from tests.support.waiting import wait_until
+
+GOODPUT = Goodput(
+    attempts=3,
+    share=0.19,
+    wall_seconds=100,
+    seconds={"work": 19, "restarts": 81},
+    checkpoint_every_seconds=30,
+)
+WHOLE_JOB = replace(HALFWAY, goodput=GOODPUT, samples_per_second=40, tokens_per_second=4e3)
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +87,16 @@ def test_as_a_collector_it_leaves_out_what_is_unknown():
     assert registry.get_sample_value("stepwatch_progress_ratio") is None
 
 
+def test_the_whole_job_has_its_gauges(tmp_path):
+    PrometheusSink("job.prom")(WHOLE_JOB)
+    assert values((tmp_path / "job.prom").read_text(), "job").items() >= {
+        (("stepwatch_goodput_ratio", None), 0.19),
+        (("stepwatch_attempts", None), 3),
+        (("stepwatch_job_seconds", "restarts"), 81),
+        (("stepwatch_tokens_per_second", None), 4e3),
+    }
+
+
 def promtool(*arguments, text=None):
     command = [need_program("promtool"), *arguments]
     done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=120)
@@ -87,7 +106,7 @@ def promtool(*arguments, text=None):
 def test_promtool_accepts_the_metrics_and_the_rules_fire_on_them(tmp_path):
     series = []
     for state in ("running", "stalled", "finished"):
-        PrometheusSink(f"{state}.prom")(replace(HALFWAY, state=state))
+        PrometheusSink(f"{state}.prom")(replace(WHOLE_JOB, state=state))
         text = (tmp_path / f"{state}.prom").read_text()
         for line in text.splitlines():
             name, _, value = line.rpartition(" ")
