@@ -43,6 +43,7 @@ def _list_url(url: str) -> list[str] | None:
 
     try:
         system, path = fsspec.core.url_to_fs(url)
+        system.invalidate_cache()
         if system.isfile(path):
             return None
         roots = system.glob(path) if _PATTERN.search(path) else [path]

@@ -97,19 +97,22 @@ def unreachable(path: str, error: Exception) -> InputError:
 
 def _read_stored(path: str, size: int) -> Generator[bytes, None, None]:
     try:
-        with open_stored(path) as file:
+        with open_stored(path, size if size <= _HEAD_BYTES else None) as file:
             while chunk := file.read(size):
                 yield chunk
     except Exception as error:  # Each file system raises its own client's errors.
         raise unreachable(path, error) from error
 
 
-def open_stored(path: str) -> Any:
+def open_stored(path: str, block_bytes: int | None = None) -> Any:
+    """Without `block_bytes`, the first read of an object store's file fetches up to 50 MiB."""
     if not is_url(path):
         return open(path, "rb")
     import fsspec  # Takes longer to import than a small trace takes to read.
 
-    return fsspec.open(path, "rb", expand=False)
+    system, name = fsspec.core.url_to_fs(path)
+    system.invalidate_cache(name)  # An earlier listing may hold another size.
+    return system.open(name, "rb", block_size=block_bytes)
 
 
 def _gzip() -> tuple[str, Any, Any]:

@@ -41,8 +41,10 @@ class KerasAdapter(LoopEvents, keras.callbacks.Callback):  # type: ignore[misc]
         "_fetches_in_step",
         "_after_batch",
         "_logs_figures",
+        "_step_undo",
     )
     _round_undo: ExitStack | None = None
+    _step_undo: ExitStack
     _plan: Plan | None = None
     _training = _round = _NO_PASSES
     _first_epoch = _pass = 0
@@ -207,7 +209,8 @@ class KerasAdapter(LoopEvents, keras.callbacks.Callback):  # type: ignore[misc]
         return self._step_that_may_find_no_data(step, data)
 
     def _tensorflow_step(self, step: Callable[..., Any], iterator: Any) -> Any:
-        with ExitStack() as undo:
+        self._step_undo = ExitStack()
+        with self._step_undo as undo:
             if self.times_phases and not self.evaluating and self._training.per_execution == 1:
                 apply_patches(undo, self, iterator, PATCHES["tf.data.Iterator"])
             return self._step_that_may_find_no_data(step, iterator)
@@ -218,9 +221,13 @@ class KerasAdapter(LoopEvents, keras.callbacks.Callback):  # type: ignore[misc]
         self.stay_in(phases.DATA)
         optional = fetch()
         self.enter(phases.OTHER)
-        if optional.has_value():
-            self.count_work(optional.get_value())
+        if hasattr(optional, "__dict__"):  # Opening it ourselves would take 0.4 ms.
+            apply_patches(self._step_undo, self, optional, PATCHES["tf.Optional"])
         return optional
+
+    def _counted(self, get_batch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.count_work(batch := get_batch(*args, **kwargs))
+        return batch
 
     def _jax_step(self, step: Callable[..., Any], state: Any, data: Any) -> Any:
         if self._unfinished and not self.evaluating:

@@ -11,6 +11,7 @@ PATCHES = {
     "timed saves": [Patch("save", around="_save"), Patch("save_weights", around="_save")],
     "untraced saves": [Patch("save", *_CHECKPOINT), Patch("save_weights", *_CHECKPOINT)],
     "tf.data.Iterator": [Patch("get_next_as_optional", around="_tensorflow_fetch", optional=True)],
+    "tf.Optional": [Patch("get_value", around="_counted", optional=True)],
     "CallbackList": [Patch("on_train_batch_end", around="_fetch_afterwards")],
     "ProgbarLogger": [Patch("on_epoch_end", around="_print_without_figures")],
 }

@@ -7,6 +7,7 @@ need_module("keras")
 import keras  # noqa: E402
 import numpy as np  # noqa: E402
 
+ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 ON_TORCH = keras.backend.backend() == "torch"
 
 

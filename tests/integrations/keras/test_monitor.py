@@ -1,4 +1,4 @@
-"""Runs on the backend in KERAS_BACKEND. test_backends.py runs it again on JAX."""
+"""Runs on the backend in KERAS_BACKEND. test_backends.py runs it on the others."""
 
 import copy
 import csv
@@ -9,6 +9,7 @@ import pytest
 
 from tests.integrations.adapters import events, on_fake_clock, wait_for_our_threads_to_end
 from tests.integrations.keras.common import (
+    ON_TENSORFLOW,
     ON_TORCH,
     Dataset,
     at_each_batch,
@@ -118,6 +119,7 @@ def test_the_eta_includes_validation_and_moves_during_it(monitor):
     assert errors == pytest.approx([0] * 20, abs=0.1)
 
 
+@pytest.mark.skipif(ON_TENSORFLOW, reason="tf.data fetches ahead, on threads of its own")
 def test_data_is_told_from_the_step_also_when_end_hooks_come_from_a_pool(monitor):
     clock = on_fake_clock(monitor)
     fit(tiny_model(), Dataset(6, lambda _: clock.advance(1)), monitor, epochs=2)
@@ -126,6 +128,7 @@ def test_data_is_told_from_the_step_also_when_end_hooks_come_from_a_pool(monitor
     assert {name for name, seconds in monitor.progress.phase_seconds.items() if seconds} == {"data"}
 
 
+@pytest.mark.skipif(ON_TENSORFLOW, reason="there Keras calls every hook in turn")
 def test_keras_need_not_wait_for_the_device_after_each_batch(monitor):
     callbacks = keras.callbacks.CallbackList([monitor])
     assert (callbacks._async_train, callbacks._async_test, callbacks._async_predict) == (True,) * 3
@@ -178,6 +181,15 @@ def test_a_checkpoint_is_timed_apart_and_the_model_is_left_as_it_was(monitor):
     assert model.train_function is step
     assert not {"save", "save_weights"} & set(vars(model))
     assert keras.saving.load_model("model.keras", compile=False).count_params() == 3
+
+
+def test_samples_and_tokens_are_counted(monitor):
+    monitor.work = lambda batch: 7 * len(batch[0])
+    history = fit(tiny_model(), Dataset(3), [monitor], validation_data=Dataset(2))
+    progress = monitor.progress
+    assert progress.tokens_per_second == pytest.approx(7 * progress.samples_per_second)
+    assert progress.samples_per_second * sum(progress.phase_seconds.values()) == pytest.approx(2)
+    assert history["stepwatch/samples_per_second"] == [pytest.approx(progress.samples_per_second)]
 
 
 def test_figures_reach_the_csv_logger_each_epoch(monitor):

@@ -1,3 +1,4 @@
+import fsspec
 import pytest
 
 from stepwatch import report
@@ -53,6 +54,8 @@ def test_listings_show_what_another_process_has_added(s3):
     for count, name in enumerate(("a.json", "b.json"), 1):
         s3.other.pipe_file(f"bucket/traces/{name}", TRACE)
         assert folder.exists(name)
+        assert len(find_traces("s3://bucket/traces/*.json")) == count
+        fsspec.filesystem("s3").ls("bucket/traces")  # The user's own code shares this client.
         assert len(folder.names()) == len(find_traces("s3://bucket/traces")) == count
 
 
