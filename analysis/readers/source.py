@@ -6,7 +6,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from itertools import chain
 from typing import Any
 
@@ -26,6 +26,7 @@ BROKEN_COMPRESSION = "the compressed data is damaged; the events before the dama
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _HEAD_BYTES = 1 << 16
+_LEAST_BLOCK_BYTES = 1 << 12
 
 
 def is_url(path: str) -> bool:
@@ -97,22 +98,26 @@ def unreachable(path: str, error: Exception) -> InputError:
 
 def _read_stored(path: str, size: int) -> Generator[bytes, None, None]:
     try:
-        with open_stored(path, size if size <= _HEAD_BYTES else None) as file:
+        with open_stored(path, _LEAST_BLOCK_BYTES if size <= _HEAD_BYTES else None) as file:
             while chunk := file.read(size):
                 yield chunk
     except Exception as error:  # Each file system raises its own client's errors.
         raise unreachable(path, error) from error
 
 
-def open_stored(path: str, block_bytes: int | None = None) -> Any:
+@contextmanager
+def open_stored(path: str, block_bytes: int | None = None) -> Iterator[Any]:
     """Without `block_bytes`, the first read of an object store's file fetches up to 50 MiB."""
     if not is_url(path):
-        return open(path, "rb")
+        with open(path, "rb") as file:
+            yield file
+        return
     import fsspec  # Takes longer to import than a small trace takes to read.
 
-    system, name = fsspec.core.url_to_fs(path)
+    system, name = fsspec.core.url_to_fs(path)  # An archive is open as long as this lives.
     system.invalidate_cache(name)  # An earlier listing may hold another size.
-    return system.open(name, "rb", block_size=block_bytes)
+    with system.open(name, "rb", block_size=block_bytes) as file:
+        yield file
 
 
 def _gzip() -> tuple[str, Any, Any]:

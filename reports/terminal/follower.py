@@ -65,7 +65,6 @@ class Follower:
         self._beat = clock() - max(wall_clock() - self._stamp.time, 0)
         self._troubles: list[FindingEvent] = []
         self._next_search = -math.inf
-        self._step_before: int | None = None
 
     def look(self, is_final: bool = False) -> Sight:
         """`is_final`: there will be no other look, so go by what can be known now."""
@@ -81,21 +80,24 @@ class Follower:
         patience = max(_PATIENCE_SECONDS, 2 * stamp.interval_seconds)
         if found == "dead" and not (is_gone or is_final or now - self._began_looking >= patience):
             found = "silent"  # The clock of the job's host may just be behind this one's.
-        is_moving, self._step_before = self._step_before not in (None, progress.step), progress.step
-        if found in _OVER or (now >= self._next_search and not is_moving):
+        stepped = progress.last_step_time
+        idle = None if stepped is None else max(stamp.time - stepped, 0)
+        # A job that takes steps has lost no rank, and reading the logs of thousands is costly.
+        longest_pause = max(_PATIENCE_SECONDS, 2 * (progress.step_seconds or 0))
+        is_moving = found == "running" and idle is not None and idle < longest_pause
+        if found in _OVER or is_final or (now >= self._next_search and not is_moving):
             self._search_the_logs()
         crash = None if found == "finished" else first_crash(self._troubles)
         if crash or (found == "dead" and self._was_signalled()):
             ending: State = "failed" if crash else "interrupted"
             found, progress = ending, replace(progress, state=ending, eta_seconds=None)
         is_explained = found == "finished" or crash is not None or quiet > _LAST_WORDS_SECONDS
-        stepped = progress.last_step_time
         return Sight(
             self._folder.location,
             progress,
             found,
             quiet,
-            None if stepped is None else max(stamp.time - stepped, 0),
+            idle,
             self._start,
             is_gone,
             self._ranks(stamp),

@@ -45,8 +45,8 @@ class _Leak(msgspec.Struct, array_like=True, gc=False):
 
 class _UsagePost(msgspec.Struct, array_like=True, gc=False):
     host: str
-    samples: float | None
-    tokens: float | None
+    samples: float  # in a step
+    tokens: float
     host_bytes: int
     device_bytes: int | None
     leak: _Leak | None
@@ -89,7 +89,7 @@ class UsageWatch:
         if link.is_leading and now - self._read_at >= link.world_size / _POSTS_READ_A_SECOND:
             self._read_at = now
             self._posts = {rank: post for rank, post, _ in link.posts(_USAGE)}
-            self._compare_rates()
+            self._compare_amounts()
             self._report_leaks()
             shortest, longest = _EVENT_SECONDS
             pause = min(max((now - self._began) / _EVENTS_A_RUN, shortest), longest)
@@ -114,8 +114,8 @@ class UsageWatch:
             self._look_for_growth("host", now, host_bytes, self._host_limit)
             if self._device_bytes is not None:
                 self._look_for_growth("device", now, self._device_bytes, self._device_limit)
-        rates = self._tracker.work.rates()
-        post = _UsagePost(self._host, *rates, host_bytes, self._device_bytes, self._leak)
+        amounts = self._tracker.work.amounts()
+        post = _UsagePost(self._host, *amounts, host_bytes, self._device_bytes, self._leak)
         is_news = self._leak is not None and (before is None or before.kind != self._leak.kind)
         self._link.post(_USAGE, post, urgent=is_news)
 
@@ -134,7 +134,7 @@ class UsageWatch:
             limit = memory_limit(os.getpid()) if kind == "host" else limit
             self._leak = _Leak(kind, *growth, limit.free, limit.limit)
 
-    def _compare_rates(self) -> None:
+    def _compare_amounts(self) -> None:
         """How the mean rank stands to this one. The rate itself is then always up to date."""
         own, posts = self._posts[self._link.rank], self._posts.values()
         samples = [post.samples for post in posts if post.samples]

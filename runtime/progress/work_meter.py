@@ -67,6 +67,11 @@ class WorkMeter:
         _, seconds, samples, tokens = self._last(self._history)
         return Rates(*(n / seconds if n and seconds else None for n in (samples, tokens)))
 
+    def amounts(self) -> tuple[float, float]:
+        """The samples and tokens in a mean step. Unlike rates, they compare across moments."""
+        batches, _, samples, tokens = self._last(self._history)
+        return samples / max(batches, 1), tokens / max(batches, 1)
+
     def recent_work(self) -> tuple[float, str] | None:
         """This rank's mean amount in a step, over its last few, and the unit."""
         batches, _, samples, tokens = self._last(_RECENT_BATCHES)

@@ -6,8 +6,10 @@ import signal
 import time
 from pathlib import Path
 
+from stepwatch import section
 from stepwatch.callbacks import final_report
 from stepwatch.integrations.loop import TimeMonitor, track
+from stepwatch.runtime.run import signals
 from stepwatch.runtime.run.output import Output
 from tests.support.forked import fork_each
 from tests.support.waiting import wait_until
@@ -37,6 +39,11 @@ def terminate():
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+def hang():
+    with section("upload", seconds=1):
+        time.sleep(100)
+
+
 def kill_after(was_recorded):
     def is_due():
         files = list(Path().glob("run/job.json"))
@@ -54,8 +61,7 @@ def preempted():
 
 def killed_and_aborted():
     attempt(lambda: kill_after(lambda own: own["last_step"] == 40), 40, output_dir="run")
-    limits = {"stall_seconds": 1, "grace_seconds": 1, "abort_seconds": 0}
-    attempt(lambda: time.sleep(60), 70, output_dir="run", on_stall="abort", **limits)
+    attempt(hang, 70, output_dir="run", on_stall="abort", abort_seconds=0)
     attempt(output_dir="run")
 
 
@@ -75,6 +81,7 @@ def requeued_with_default_folders():
 
 if __name__ == "__main__":
     Output.heartbeat_seconds = 0.1
+    signals.LAST_WORDS_SECONDS = 60  # For a loaded machine.
     final_report._conclude = lambda *_: None
     fork_each(
         [killed_and_aborted, preempted, killed_after_its_notice, requeued_with_default_folders]

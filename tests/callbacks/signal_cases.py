@@ -12,6 +12,7 @@ import time
 import psutil
 
 from stepwatch.integrations.loop import TimeMonitor, track
+from stepwatch.runtime.run import signals
 from tests.support.forked import fork_each
 from tests.support.waiting import wait_until
 
@@ -141,6 +142,7 @@ def signalled_as_a_whole_job():
 
 
 if __name__ == "__main__":
+    signals.LAST_WORDS_SECONDS = 60  # For a loaded machine.
     fork_each(
         [
             holding_the_gil,

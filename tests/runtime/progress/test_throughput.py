@@ -82,7 +82,7 @@ def test_ranks_that_share_a_batch_count_it_once_and_unequal_ones_add_up(first_ra
     lines = [line.split(" ", 2)[1:] for line in first_rank.having("A_STEP")]
     assert lines
     for layout, amounts in lines:
-        assert json.loads(amounts) == pytest.approx(expected[layout], rel=0.15), layout
+        assert json.loads(amounts) == pytest.approx(expected[layout]), layout
     assert first_rank.having("training goes on") == []
 
 

@@ -27,21 +27,21 @@ def train_until(is_done, layout):
             done = torch.tensor(float(dist.get_rank() == 0 and is_done(monitor)))
             dist.all_reduce(done)
             if done:
-                return monitor._run.tracker.work.rates(), monitor.progress
+                return monitor.progress
 
 
 def has_heard_the_other(monitor):
-    return len(monitor._run.job._usage._posts) == 2 and monitor.progress.train_step > 60
+    with monitor._run._closing:  # The run's thread holds it while it compares the posts.
+        return sum(post.samples > 0 for post in monitor._run.job._usage._posts.values()) == 2
 
 
 def main():
     layouts.join_the_job(CPU)
     usage_watch._SAMPLE_SECONDS, memory_growth._SPAN_SECONDS = 0.0, (0.05,)
     for layout in sys.argv[1:]:
-        own, progress = train_until(has_heard_the_other, layout)
-        steps_a_second = own.samples / 4
-        rates = progress.samples_per_second, progress.tokens_per_second
-        print("A_STEP", layout, [rate / steps_a_second for rate in rates])
+        progress = train_until(has_heard_the_other, layout)
+        rates = progress.samples_per_second or 0, progress.tokens_per_second or 0
+        print("A_STEP", layout, [rate * sum(progress.phase_seconds.values()) for rate in rates])
     if dist.get_rank() == 1:
         began = time.monotonic()
         RankMemory.read = lambda _: int(1e12 * (time.monotonic() - began))
