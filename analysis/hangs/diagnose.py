@@ -134,15 +134,11 @@ def _check_one_job(rank: int, dumps: dict[str, Dump]) -> None:
 
 
 def _recorded(dumps: list[Dump]) -> RecordedCalls:
-    """The thread with the most calls trains, and autograd's threads work for it."""
+    """The thread with the most calls trains."""
     members = {name: ranks for dump in dumps for name, ranks in dump.members().items()}
-    threads = Counter(
-        str(entry.thread_id)
-        for dump in dumps
-        for entry in dump.entries
-        if not entry.thread_name.startswith("pt_autograd")
-    )
-    return RecordedCalls(dumps, members, aside={thread for thread, _ in threads.most_common()[1:]})
+    own = (entry for dump in dumps for entry in dump.entries if not entry.is_of_torchs_thread)
+    threads = Counter(str(entry.thread_id) for entry in own)
+    return RecordedCalls(dumps, members, max(threads, key=threads.__getitem__, default=None))
 
 
 def _history(files: list[str]) -> list[CommCall]:

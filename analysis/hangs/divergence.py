@@ -39,6 +39,12 @@ class _Side:
     def place(self) -> tuple[int | None, str]:
         return self.call.step, self.call.pause
 
+    @property
+    def has_a_routine(self) -> bool:
+        """Whether its call is part of a step, and several steps went before."""
+        first = min((step for step, _ in self.pauses), default=0)
+        return not self.call.pause and (self.call.step or 0) > first + 2
+
 
 def find_divergence(
     stuck_in: Mapping[int, CommCall], snapshots: Mapping[int, Snapshot]
@@ -130,6 +136,14 @@ def _unusual(sides: list[_Side]) -> list[_Side]:
         steps = min((call.step or 0) - (before.step or 0), 2)
         return call.operation, call.group, call.peer, call.line, call.pause, call.passed, steps
 
+    # Gloo records no send or recv, so a rank in one can show neither a habit nor a break with it.
+    is_unrecorded = [s.call.number is None and s.call.backend in ("", "gloo") for s in sides]
+    if any(is_unrecorded):
+        sides = [s for s, skip in zip(sides, is_unrecorded, strict=True) if not skip]
+        if len(sides) != 1 or not sides[0].has_a_routine:
+            return []
+        text = _as_text(sides[0].calls[: sides[0].turn + 1], lambda call, _: kind(call, call))
+        return sides if text[-1] not in text[:-1] else []
     # Sizes come second, since in many jobs they change from step to step.
     for token in (kind, lambda call, before: (kind(call, before), call.payload)):
         texts = [_as_text(side.calls[: side.turn + 1], token) for side in sides]
@@ -171,7 +185,7 @@ def _offence(side: _Side, usual: _Side) -> str:
         return f"skipped {_described(expected)}"
     if _form(call)[:3] == _form(expected)[:3] and not call.fits(expected):
         return f"has {_payload(call)} where others have {_payload(expected)}, in {_described(call)}"
-    if before and _form(call)[:3] not in {form[:3] for form in before}:
+    if (before or side.has_a_routine) and _form(call)[:3] not in {form[:3] for form in before}:
         return f"added {_described(call)}"
     return f"made {_described(call)}, in place of {_described(expected)}"
 

@@ -5,7 +5,7 @@ import io
 import json
 import pickle
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -56,6 +56,11 @@ class Entry(msgspec.Struct, gc=False):
         return _parts(self.profiling_name)[1] in ("send", "recv")
 
     @property
+    def is_of_torchs_thread(self) -> bool:
+        """Those run backward and DDP's hooks for the training thread."""
+        return self.thread_name.startswith(("pt_autograd", "pt_gloo"))
+
+    @property
     def is_over(self) -> bool:
         """Gloo only retires an entry. NCCL also retires one that has failed, or none at all."""
         return self.state == "completed" or (self.retired and self.backend != "nccl")
@@ -97,18 +102,20 @@ def parse(content: bytes) -> Dump | None:
 
 
 class RecordedCalls:
-    """One rank's dumps, one for each recorder. `aside` are the threads that do not train."""
+    """One rank's dumps, one for each recorder. Without a `training_thread`, every thread counts."""
 
     def __init__(
         self,
         dumps: Sequence[Dump],
         members: Mapping[str, Members],
-        aside: Collection[str] = (),
+        training_thread: str | None = None,
         calendar: Calendar | None = None,
     ) -> None:
         self._calendar = calendar or Calendar()
-        self._members, self._aside = members, aside
+        self._members = members
         self.entries = [entry for dump in dumps for entry in dump.entries]
+        has_called = any(str(entry.thread_id) == training_thread for entry in self.entries)
+        self._training_thread = training_thread if has_called else None
         if len(dumps) > 1:
             self.entries.sort(key=lambda entry: entry.time_created_ns)
         self.unfinished: list[list[Entry]] = []
@@ -173,7 +180,8 @@ class RecordedCalls:
                 self._groups[f"?:{name}"] = GroupProgress((), done, done)
 
     def _is_aside(self, entry: Entry) -> bool:
-        return str(entry.thread_id) in self._aside
+        is_training = self._training_thread in (None, str(entry.thread_id))
+        return not (is_training or entry.is_of_torchs_thread)
 
     def _call(self, entry: Entry) -> CommCall:
         (backend, operation, place), group = _parts(entry.profiling_name), entry.process_group[0]

@@ -73,7 +73,9 @@ def grouped_stacks(snapshots: Sequence[Snapshot], culprits: set[int]) -> tuple[S
 def stack_text(stack: Stack, fold: bool) -> str:
     thread = "training thread" if stack.thread == TRAINING_THREAD else stack.thread
     lines = [f"  Stack of {rank_list(stack.ranks)}, {thread} (most recent call last):"]
-    outer, innermost = stack.frames[:-1], stack.frames[-1:]
+    # Our timer around torch's wait would look like the place of the hang.
+    shown = [frame for frame in stack.frames if frame.function != "stand_in"]
+    outer, innermost = shown[:-1], shown[-1:]
     for is_framework, run in groupby(outer, lambda frame: fold and bool(framework_of(frame))):
         frames = list(run)
         if is_framework and len(frames) > 1:

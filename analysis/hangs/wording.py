@@ -93,7 +93,8 @@ def _charge(cause: Cause, rank: RankState) -> str:
     if rank.offence is None:
         return f"{place}, still {rank.activity}" if cause == "late" else place
     if cause in ("mismatch", "left"):
-        return f"{rank.offence}; it now waits in {rank.collective}" + f", {place}" * bool(place)
+        waits = " ".join(filter(None, (f"it now waits in {rank.collective}", rank.note)))
+        return f"{rank.offence}; {waits}" + f", {place}" * bool(place)
     return rank.offence + f"; its host is {place}" * bool(rank.phase)
 
 

@@ -56,6 +56,8 @@ class BaseMonitor(LoopEvents):
 
     _user_callables = ("update_progress_callback", "sinks", "on_stall", "work")
     times_phases = True
+    hears_of_pauses: ClassVar[bool] = True
+    """False where nothing marks a validation or a checkpoint."""
     _live: ClassVar[tuple[str, ...]] = (
         "enter",
         "count_work",
@@ -180,7 +182,7 @@ class BaseMonitor(LoopEvents):
         )
         limits = self.stall_seconds, self.stall_factor, self.grace_seconds, abort_seconds
         return MonitorSettings(
-            limits=Limits(*limits, aborts=self.on_stall == "abort"),
+            limits=Limits(*limits, self.on_stall == "abort", not self.hears_of_pauses),
             on_stall=self.on_stall,
             progress_seconds=self.progress_seconds,
             log_seconds=self.log_seconds,

@@ -3,13 +3,11 @@
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 from ...callbacks.loop_events import RunSetup
 from ...callbacks.monitor.base import BaseMonitor
-from ...callbacks.monitor.monitored_run import MonitorSettings
 from ...common.arguments import whole_number
 from ...common.frames import find_call
 from ...common.guard import guarded
@@ -22,9 +20,7 @@ _STEPS_BEFORE_A_SUCCESSOR = 8
 
 
 class _UnmarkedMonitor(BaseMonitor):
-    def _settings(self) -> MonitorSettings:
-        settings = super()._settings()
-        return replace(settings, limits=replace(settings.limits, work_is_progress=True))
+    hears_of_pauses = False
 
 
 class OptimizerSteps:

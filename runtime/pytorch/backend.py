@@ -87,8 +87,8 @@ class TorchBackend(Backend):
         is_seen = distributed() or any(f.f_code.co_name == "init_process_group" for f in frames)
         return collectives.glance(frames) if is_seen else super().glance(frames)
 
-    def recorded_calls(self, aside: set[str], calendar: Calendar) -> RecordedCalls | None:
-        return collectives.recorded_calls(aside, calendar)
+    def recorded_calls(self, thread: str | None, calendar: Calendar) -> RecordedCalls | None:
+        return collectives.recorded_calls(thread, calendar)
 
     def device_state(self) -> DeviceState | None:
         if (cuda := _cuda_in_use()) is None:

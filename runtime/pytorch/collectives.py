@@ -48,13 +48,13 @@ def glance(frames: list[FrameType]) -> Collectives:
     return Collectives(last, timeout=timeout, blocks_host=blocks_host, on_stack=call)
 
 
-def recorded_calls(aside: set[str], calendar: Calendar) -> RecordedCalls | None:
+def recorded_calls(thread: str | None, calendar: Calendar) -> RecordedCalls | None:
     """None if nothing is recorded. A full dump holds the GIL, and can hang in the driver."""
     if not (groups := process_groups()):
         return None
     ranks_in = sys.modules["torch.distributed"].get_process_group_ranks
     members = {group.group_name: as_members(ranks_in(group)) for group in groups}
-    recorded = RecordedCalls(flight_recorder.dumps(), members, aside, calendar)
+    recorded = RecordedCalls(flight_recorder.dumps(), members, thread, calendar)
     return recorded if recorded.entries else None
 
 

@@ -67,8 +67,8 @@ class Backend:
             return Collectives()
         return Collectives(Collective(UNNAMED, finished=True), certain=False)
 
-    def recorded_calls(self, aside: set[str], calendar: Calendar) -> RecordedCalls | None:
-        """Costly, and only for a stall. `aside` are the ids of the threads that do not train."""
+    def recorded_calls(self, thread: str | None, calendar: Calendar) -> RecordedCalls | None:
+        """Costly, and only for a stall. Calls of others than `thread` hold no training up."""
         return None
 
     def device_state(self) -> DeviceState | None:

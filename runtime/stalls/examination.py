@@ -36,9 +36,7 @@ class Examination:
         self._calendar = Calendar([(self._ns(at.since), at.step, at.phase) for at in turns])
         # A training thread that waits for another thread also waits for that thread's calls.
         joins = bool(frames) and frames[0].f_code.co_filename == threading.__file__
-        others = (t for t in threading.enumerate() if not t.name.startswith("Dummy-"))
-        aside = set() if joins else {str(t.ident) for t in others if t.ident != training_thread}
-        recorded = backend.recorded_calls(aside, self._calendar)
+        recorded = backend.recorded_calls(None if joins else str(training_thread), self._calendar)
         most = min(max(_CALLS_OF_ALL_RANKS // backend.world_size, _FEWEST_CALLS), _MOST_CALLS)
         self._record = recorded.record() if recorded else CallRecord()
         self._history = recorded.history(most) if recorded else []

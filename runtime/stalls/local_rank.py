@@ -15,7 +15,7 @@ from ..steps.recorder import Recorder
 from .examination import Examination
 from .messages import Status
 from .processes import Process, this_process
-from .stacks import all_stacks, as_stack, training_frames, training_stack
+from .stacks import all_stacks, as_stack, metric_being_synced, training_frames, training_stack
 from .timer import Limits, PhaseTimer, Reading
 from .work import DEBUGGER, WorkWatch, is_in_debugger
 
@@ -121,7 +121,8 @@ class ThisRank:
             activity = "waiting"
         elif limits.shortest < reading.limit and reading.seconds < reading.limit:
             activity = "busy"
-        state = self._state(activity, line, None if activity == "waiting" else self.work)
+        note = metric_being_synced(frames) if activity == "waiting" else self.work
+        state = self._state(activity, line, note)
         state = replace(
             state, seconds=round(reading.seconds, 2), collective=seen.last, worker=worker
         )

@@ -5,6 +5,7 @@ import linecache
 import re
 import sys
 import threading
+from contextlib import suppress
 from types import FrameType
 
 from ...analysis.hangs.snapshot import Frames
@@ -50,6 +51,16 @@ def all_stacks(training_thread: int) -> dict[str, Frames]:
             if len(stacks) < _MOST_THREADS:
                 stacks[name] = as_stack(list(frames_of(thread.ident)))
     return stacks
+
+
+def metric_being_synced(frames: list[FrameType]) -> str | None:
+    """Lightning reduces a metric after the hook that logged it, so no frame is the user's."""
+    for frame in frames:
+        if frame.f_code.co_name == "compute" and "logger_connector" in frame.f_code.co_filename:
+            with suppress(AttributeError, KeyError):
+                meta = frame.f_locals["self"].meta
+                return f"to sync the metric {meta.name!r}, which {meta.fx} logged"
+    return None
 
 
 def with_source(frame: Frame) -> Frame:

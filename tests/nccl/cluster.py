@@ -6,11 +6,12 @@ collective is over once every member has started the same one, and a mismatch ra
 
 import json
 import pickle
+import threading
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-TRAINING_THREAD, AUTOGRAD_THREAD = 140_001, 140_002
+AUTOGRAD_THREAD = 140_002
 RING = 2_000
 
 
@@ -129,12 +130,13 @@ class Host:
             arrow = "->" if op.kind == "send" else "<-"
             name += f" {members.index(self.rank)}{arrow}{members.index(op.peer)}"
         sizes = [] if op.kind == "coalesced" else [[op.size]]
+        grows, shrinks = (len(members) if each in op.kind else 1 for each in ("gather", "scatter"))
         entry = {
             "record_id": self._ops.total(),
             "pg_id": list(self.groups).index(op.group),
             "process_group": (op.group, "undefined"),
             "thread_name": "pt_autograd_0" if is_backward else "python3",
-            "thread_id": str(AUTOGRAD_THREAD if is_backward else TRAINING_THREAD),
+            "thread_id": str(AUTOGRAD_THREAD if is_backward else threading.get_ident()),
             "collective_seq_id": self._collectives[op.group],
             "p2p_seq_id": self._messages[op.group],
             "op_id": self._ops[op.group],
@@ -142,6 +144,8 @@ class Host:
             "time_created_ns": int(self.cluster.clock() * 1e9),
             "input_sizes": sizes,
             "input_dtypes": ["BFloat16"] * len(sizes),
+            "output_sizes": [[op.size * grows // shrinks]] * len(sizes),
+            "output_dtypes": ["BFloat16"] * len(sizes),
             "timeout_ms": 600_000,
             "is_p2p": op.peer is not None or op.kind == "coalesced",
         }
@@ -164,6 +168,8 @@ class Host:
             state = "started" if is_started and settings.times_calls else "scheduled"
             entry = entry | {
                 "state": "completed" if is_over else state,
+                "time_discovered_started_ns": None,
+                "time_discovered_completed_ns": None,
                 "retired": is_over and not settings.blocks,
             }
             if includeStackTraces and settings.keeps_stacks:
@@ -226,4 +232,6 @@ class Cluster:
         place, needs, what = meeting
         arrived = self._arrived[place]
         is_cut = any(pair <= set(needs) for pair in self.cut)
-        return not is_cut and all(rank in arrived and arrived[rank] == what for rank in needs)
+        if is_cut or len(arrived) < len(needs):
+            return False
+        return all(rank in arrived and arrived[rank] == what for rank in needs)

@@ -40,15 +40,15 @@ class Layout:
         return rank // self.tensor % self.data, rank % self.tensor, rank // self.tensor // self.data
 
     def peers(self, rank, axis):
-        def rest(each):
-            return [index for at, index in enumerate(self.place(each)) if at != axis]
-
-        return tuple(each for each in range(self.size) if rest(each) == rest(rank))
+        count = (self.data, self.tensor, self.stages)[axis]
+        stride = (self.tensor, 1, self.tensor * self.data)[axis]
+        first = rank - self.place(rank)[axis] * stride
+        return range(first, first + count * stride, stride)
 
     @functools.cached_property
     def groups(self):
         found = (self.peers(rank, axis) for axis in range(3) for rank in range(self.size))
-        listed = [tuple(range(self.size)), *dict.fromkeys(g for g in found if len(g) > 1)]
+        listed = [range(self.size), *dict.fromkeys(g for g in found if len(g) > 1)]
         return {str(name): ranks for name, ranks in enumerate(listed)}
 
     def step_of(self, rank, step):
@@ -94,16 +94,17 @@ class Job:
     culprits: tuple[int, ...] = ()
     settings: Settings = Settings()  # noqa: RUF009
     seed: int = 0
+    faulty_step: int = FAULTY_STEP
 
     def start(self):
-        """A cluster that has not run yet. It comes to the fault in step FAULTY_STEP."""
+        """A cluster that has not run yet."""
         cut = set()
         programs = [self._program(rank, cut) for rank in range(self.layout.size)]
         return Cluster(self.layout.groups, programs, self.settings, FakeClock(), cut)
 
     def hung(self):
         cluster = self.start()
-        for _ in range(FAULTY_STEP + 40):
+        for _ in range(self.faulty_step + 40):
             cluster.run()
         return cluster
 
@@ -121,7 +122,7 @@ class Job:
     def _program(self, rank, cut):
         for step in itertools.count(1):
             ops = self.layout.step_of(rank, step)
-            is_due = step == FAULTY_STEP and rank in self.culprits
+            is_due = step == self.faulty_step and rank in self.culprits
             yield from self._with_fault(ops, cut) if is_due else ops
 
     def _with_fault(self, ops, cut):

@@ -34,8 +34,8 @@ class GpuBackend(SimulatedBackend):
     def glance(self, frames):
         return collectives.glance(frames)
 
-    def recorded_calls(self, aside, calendar):
-        return collectives.recorded_calls(aside, calendar)
+    def recorded_calls(self, thread, calendar):
+        return collectives.recorded_calls(thread, calendar)
 
     def device_state(self):
         return "idle" if self._host.is_idle else "busy"

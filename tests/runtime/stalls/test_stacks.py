@@ -6,7 +6,13 @@ import pytest
 
 from stepwatch.analysis.hangs.lines import users_line
 from stepwatch.formats.stall_report import Frame
-from stepwatch.runtime.stalls.stacks import read_dump, training_stack
+from stepwatch.runtime.stalls.stacks import (
+    metric_being_synced,
+    read_dump,
+    training_frames,
+    training_stack,
+)
+from tests.support.training import TinyModel, loader, quiet_trainer
 
 SITE = "/env/site-packages"
 SCRIPT, TRAINER, TORCH = "/job/train.py", f"{SITE}/lightning/loop.py", f"{SITE}/torch/loader.py"
@@ -32,3 +38,21 @@ def test_a_dump_reads_as_the_live_stack(tmp_path):
     dumped = read_dump((tmp_path / "dump").read_text())[threading.get_ident()]
     assert dumped[-1].function == "test_a_dump_reads_as_the_live_stack"
     assert dumped[-1] in live
+
+
+def test_the_metric_that_lightning_syncs_is_named_with_its_hook(monkeypatch):
+    found = []
+
+    def reduce(value, *args, **kwargs):
+        found.append(metric_being_synced(training_frames(threading.get_ident())))
+        return value
+
+    class Model(TinyModel):
+        def on_validation_epoch_end(self):
+            self.log("score", 0.5, sync_dist=True)
+
+    trainer = quiet_trainer()
+    trainer.strategy.reduce = reduce
+    monkeypatch.setattr(type(trainer._accelerator_connector), "is_distributed", True)
+    trainer.validate(Model(), loader(1), verbose=False)
+    assert "to sync the metric 'score', which on_validation_epoch_end logged" in found
