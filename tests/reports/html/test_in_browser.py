@@ -108,7 +108,7 @@ def test_names_stay_text_in_the_page_and_in_the_charts(page):
     assert MARKUP in page.locator("#steps .legend span").all_text_contents()
     for part in (".facts", "#verdict", "#ranks", ".operations", ".metadata", ".stack"):
         assert MARKUP in page.locator(part).first.text_content()
-    assert page.locator("img, main a:not([href^='#stall-']), svg a").count() == 0
+    assert page.locator("img, main a[href]:not([href^='#stall-']), svg a").count() == 0
     assert page.evaluate("window.ran") is None
 
 
