@@ -196,7 +196,7 @@ def _recovered(episodes: list[Episode], wall: float | None) -> Card:
 
 def _blamed(episode: Episode, ongoing: bool = False) -> str:
     culprits = episode.report.culprits if episode.report else ()
-    cause: str | None = episode.report.cause if episode.report else None
+    cause = episode.report.cause if episode.report else None
     verb = ("have stalled" if culprits[1:] else "has stalled") if ongoing else "stalled"
     who = f"{_capitalised(rank_list(culprits))} {verb} the job" if culprits else f"The job {verb}"
     if cause == "device":

@@ -87,6 +87,6 @@ def _rows(report: StallReport) -> list[Row]:
     for state in report.ranks:
         blamed = state.rank in culprits
         where = (state.phase, state.train_step, state.line, state.collective, state.worker)
-        key = (blamed, state.activity, state.note, getattr(state, "offence", None), *where)
+        key = (blamed, state.activity, state.note, state.offence, *where)
         rows.setdefault(key, Row([], state, blamed)).ranks.append(state.rank)
     return sorted(rows.values(), key=lambda row: (not row.is_culprit, -len(row.ranks)))

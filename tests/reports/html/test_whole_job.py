@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 
 from stepwatch import report
-from stepwatch.formats.stall_report import Cause
+from stepwatch.formats.stall_report import Cause, RankState
 from tests.reports.html.reading import chart_data, text_of
 from tests.reports.made_up import MadeUpRun, restarted_job
 
@@ -85,6 +85,17 @@ def test_every_cause_of_a_stall_is_named_with_or_without_a_culprit(tmp_path, cau
     assert page.headline.startswith(f"{who} stalled")
     assert "48 s at step 10: " in text_of(page)
     assert ('class="tag">culprit' in page.html) == bool(culprits)
+
+
+def test_ranks_share_a_row_only_if_the_same_is_held_against_them(tmp_path):
+    run = MadeUpRun(tmp_path, ranks=3)
+    offences = ["its GPU reports an error", "its GPU is behind", "its GPU is behind"]
+    states = tuple(RankState(rank, "waiting", offence=each) for rank, each in enumerate(offences))
+    run.stall(cause="device", culprits=(0, 1, 2), ranks=states, stacks=())
+    text = text_of(report(tmp_path))
+    assert "rank 0 culprit waiting; its GPU reports an error" in text
+    assert "ranks 1-2 culprit waiting; its GPU is behind" in text
+    assert "See the stall" in text
 
 
 def test_the_longest_stall_keeps_its_stack_however_many_follow(tmp_path):
