@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .slow_ranks import Excess, Rows, Table, find_slow, of_the_others
+from .slow_ranks import Excess, Rows, Table, find_slow, lower_median, of_the_others
 from .step_costs import StepCosts, split_waiting
 from .thresholds import THRESHOLDS, ImbalanceRules, Thresholds
 
@@ -66,7 +66,7 @@ def find_causes(
         stretch = step_seconds.sum() / max(work.max(axis=0).sum(), 1e-9)
         costs = costs._replace(turns=costs.turns * min(max(stretch, 1), _MOST_PIPELINE_STRETCH))
     # Ranks that accumulate gradients do not meet in every step, and lose only what they wait.
-    waited = step_seconds.sum() - sum(work[rows].sum() for rows in equals) / sum(map(len, equals))
+    waited = step_seconds.sum() - work.sum(axis=1)[np.concatenate(equals)].mean()
     if (claimed := costs.turns.sum() + costs.stages.sum()) > max(waited, 0):
         kept = max(waited, 0) / claimed
         costs = costs._replace(turns=costs.turns * kept, stages=costs.stages * kept)
@@ -82,7 +82,7 @@ def _heavy_stages(
     costs: StepCosts, step_seconds: Table, equals: list[Rows], thresholds: Thresholds
 ) -> list[HeavyStage]:
     """The heaviest comes first."""
-    levels = np.array([np.sort(costs.levelled[at], axis=0)[(len(at) - 1) // 2] for at in equals])
+    levels = np.array([lower_median(costs.levelled[rows]) for rows in equals])
     found = []
     for stage, steps, sureness in find_slow(levels, [np.arange(len(levels))], thresholds.straggler):
         cost = cost_of(costs.stages, step_seconds, steps)
@@ -90,7 +90,7 @@ def _heavy_stages(
             continue
         was_like = None
         if levels.shape[1] - steps >= _STEPS_OF_A_FORMER_PACE:
-            before = np.median(levels[:, :-steps], axis=1)
+            before = lower_median(levels[:, :-steps].T)
             gaps = abs(before - before[stage])
             gaps[stage] = np.inf
             if gaps.min() < thresholds.straggler.least_share / 2 * before[stage]:
@@ -116,7 +116,7 @@ def _turns(
                 cost - rules.standard_errors * error >= rules.certain_turns_cost
                 and caused.max() <= rules.most_of_one_rank * caused.sum()
             ):
-                mean = max(float(work[rows].mean()) for rows in equals)
+                mean = max(float(work.mean(axis=1)[rows].mean()) for rows in equals)
                 return Turns(steps, float(work.max(axis=0).mean()), mean, cost)
         steps //= 2
     return None

@@ -18,6 +18,8 @@ Rows = NDArray[np.intp]
 _TINY_SECONDS = 1e-6
 _MOST_NOISE_SAMPLES = 20_000
 _MOST_SUSPECTS = 1024
+_ALL = slice(None)
+_ROWS_AT_ONCE = 1024  # So that a job of many ranks needs no more copies of its table.
 
 
 class Excess(NamedTuple):
@@ -28,11 +30,17 @@ class Excess(NamedTuple):
     """The evidence, over what is needed to name it. Under 1 it is only a suspect."""
 
 
-def of_the_others(values: Table) -> Table:
-    """For each row, the lower median of the other rows."""
+def lower_median(values: Table) -> Table:
+    """Of the rows. np.median is slower, and imports a large module when it is first called."""
+    middle = (len(values) - 1) // 2
+    return np.asarray(np.partition(values, middle, axis=0)[middle].copy())
+
+
+def of_the_others(values: Table, rows: Rows | slice = _ALL) -> Table:
+    """For each of these rows, the lower median of all other rows."""
     middle = (len(values) - 2) // 2
     low, high = np.partition(values, (middle, middle + 1), axis=0)[middle : middle + 2].copy()
-    return np.asarray(np.where(values > low, low, high))
+    return np.asarray(np.where(values[rows] > low, low, high))
 
 
 def find_slow(work: Table, equals: list[Rows], rules: StragglerRules) -> list[Excess]:
@@ -43,22 +51,23 @@ def find_slow(work: Table, equals: list[Rows], rules: StragglerRules) -> list[Ex
     compared, starts = np.concatenate(equals), np.cumsum([len(rows) for rows in equals[:-1]])
 
     def of_its_equals(values: Table) -> Table:
-        return np.concatenate([of_the_others(part) for part in np.split(values, starts.tolist())])
+        parts = [of_the_others(part) for part in np.split(values, starts.tolist())]
+        return np.concatenate(parts) if parts[1:] else parts[0]
 
     work = work[compared, ::-1]  # From here on the newest step is first.
     np.maximum(work, _TINY_SECONDS, out=work)
     usual = of_its_equals(work)
     steps = np.arange(1, work.shape[1] + 1, dtype=np.float32)
-    lag = work / usual
-    np.minimum(lag, 2, out=lag)
-    lag -= 1
-    lag.cumsum(axis=1, out=lag)
-    is_large = lag >= np.maximum(rules.least_share * steps, rules.least_steps_lost)
+    is_large, most_lag = np.empty(work.shape, bool), np.empty(len(work))
+    for start in range(0, len(work), _ROWS_AT_ONCE):
+        some = slice(start, start + _ROWS_AT_ONCE)
+        lag = (np.minimum(work[some] / usual[some], 2) - 1).cumsum(axis=1)
+        is_large[some] = lag >= np.maximum(rules.least_share * steps, rules.least_steps_lost)
+        most_lag[some] = lag.max(axis=1)
     rows = np.flatnonzero(is_large.any(axis=1))
     if not len(rows):
         return []
-    rows = rows[np.argsort(-lag[rows].max(axis=1))[:_MOST_SUSPECTS]]
-    del lag
+    rows = rows[np.argsort(-most_lag[rows])[:_MOST_SUSPECTS]]
     lost = (work[rows] - usual[rows]).cumsum(axis=1)
     is_large = is_large[rows] & (
         lost >= np.maximum(rules.least_seconds * steps, rules.least_seconds_lost)
@@ -66,7 +75,7 @@ def find_slow(work: Table, equals: list[Rows], rules: StragglerRules) -> list[Ex
     evidence, lengths = _weigh(work, usual, rows, is_large, rules)
     sureness = evidence / math.log(len(work) / rules.chance)
     found = []
-    for length in np.unique(lengths[sureness > 0]).tolist():
+    for length in sorted(set(lengths[sureness > 0].tolist())):
         # Step by step, the lower median of noisy ranks is below each rank's mean.
         means = work[:, :length].mean(axis=1)
         is_slower = means >= of_its_equals(means) * (1 + rules.least_share)

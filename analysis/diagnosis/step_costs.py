@@ -22,19 +22,22 @@ def split_waiting(
     work: Table, equals: list[Rows], slow: NDArray[np.bool_] | None = None
 ) -> StepCosts:
     """`work` is seconds by rank and step, and `slow` marks the stragglers' among them."""
-    levelled = work if slow is None else work.copy()
+    sizes, sums, peaks, levelled_peaks = np.array([len(rows) for rows in equals]), [], [], []
+    mended = []
     for rows in equals:
-        if slow is not None and len(rows) > 1 and slow[rows].any():
-            usual = of_the_others(work[rows])
-            np.minimum(usual, work[rows], out=usual)
-            levelled[rows] = np.where(slow[rows], usual, work[rows])
-    parts = [levelled[rows] for rows in equals]
-    sizes = np.array([len(part) for part in parts])
-    sums = np.array([part.sum(axis=0) for part in parts])
-    slowest = np.maximum.reduce([part.max(axis=0) for part in parts])
-    stragglers = np.zeros_like(slowest)
-    if slow is not None:
-        stragglers = np.maximum.reduce([work[rows].max(axis=0) for rows in equals]) - slowest
-    heaviest = (sums.sum(axis=1) / sizes).argmax()
-    level, mean = sums[heaviest] / sizes[heaviest], sums.sum(axis=0) / sizes.sum()
-    return StepCosts(stragglers, slowest - level, level - mean, levelled)
+        part = work[rows]
+        peaks.append(part.max(axis=0))
+        if slow is not None and len(rows) > 1 and len(at := np.flatnonzero(slow.any(axis=1)[rows])):
+            usual = np.minimum(of_the_others(part, at), part[at])
+            part[at] = np.where(slow[rows[at]], usual, part[at])
+            mended.append((rows[at], part[at]))
+        sums.append(part.sum(axis=0))
+        levelled_peaks.append(part.max(axis=0))
+        del part
+    levelled = work.copy() if mended else work
+    for rows, values in mended:
+        levelled[rows] = values
+    slowest = np.max(levelled_peaks, axis=0)
+    heaviest = (np.sum(sums, axis=1) / sizes).argmax()
+    level, mean = sums[heaviest] / sizes[heaviest], np.sum(sums, axis=0) / sizes.sum()
+    return StepCosts(np.max(peaks, axis=0) - slowest, slowest - level, level - mean, levelled)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ...analysis.diagnosis.causes import Causes, cost_of, find_causes
+from ...analysis.diagnosis.slow_ranks import lower_median
 from ...analysis.diagnosis.thresholds import THRESHOLDS, Thresholds
 from ...common.formatting import rank_list
 from ..run.finding import Finding
@@ -165,7 +166,7 @@ class PaceDiagnosis:
         fills_host = slow_there if len(sizes) > 1 and 1 < slow_there == sizes[host] else 0
         # Of so few steps, one in which all ranks waited for something else would hide the cost.
         slowest = table.work[:, -steps:].max(axis=0)
-        step_seconds = slowest + np.median(table.step_seconds[-steps:] - slowest)
+        step_seconds = slowest + lower_median(table.step_seconds[-steps:] - slowest)
         cost = cost_of(causes.costs.stragglers, step_seconds, steps)
         return wording.of_straggler(worst, ranks[1:], cost, host, fills_host, table.unit)
 

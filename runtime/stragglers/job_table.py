@@ -5,15 +5,16 @@ from bisect import bisect_right
 
 import numpy as np
 
-from ...analysis.diagnosis.slow_ranks import Rows
+from ...analysis.diagnosis.slow_ranks import Rows, lower_median
 from .layout import Equals, PipelineRole, find_equals
 from .step_log import DETAILED_STEPS, Digest, Interval, RankFacts
 from .step_table import COLUMNS, Table
 
-_STEPS_KEPT = 48, 192
-_MOST_VALUES_KEPT = 480_000
+_STEPS_KEPT = 40, 192
+_MOST_VALUES_KEPT = 400_000
 _STEPS_IN_A_DIGEST = 32, 128
 _MOST_VALUES_IN_DIGESTS = 64_000
+_NO_ROLE = PipelineRole()
 
 
 def steps_in_a_digest(world_size: int) -> int:
@@ -44,7 +45,8 @@ class JobTable:
         self.count = 0
         """Of all columns so far."""
         self._kept = _within(_MOST_VALUES_KEPT // world_size, *_STEPS_KEPT)
-        self._roles: dict[int, PipelineRole] = {}
+        self._is_known = np.zeros(world_size, bool)
+        self._roles: dict[int, PipelineRole] = {}  # Of the ranks that are stages of a pipeline.
         self._is_layout_old = False
         self._heard: list[int] = []
         self._steps, self._details, self._blind = bytearray(), bytearray(), 0
@@ -56,9 +58,11 @@ class JobTable:
         self._blind += not facts.sees_waiting
         if facts.amount:
             self.amounts[rank], self.unit = facts.amount
-        if rank not in self._roles:
-            self._roles[rank], self.hosts[rank] = facts.role, sys.intern(facts.host)
-            self._is_layout_old = True
+        if not self._is_known[rank]:
+            self._is_known[rank] = self._is_layout_old = True
+            self.hosts[rank] = sys.intern(facts.host)
+            if facts.role != _NO_ROLE:
+                self._roles[rank] = facts.role
 
     def take_in(self, interval: Interval, batches: float) -> tuple[int, float]:
         """Add the digests heard. Return the new columns' number, and their seconds of data."""
@@ -71,11 +75,12 @@ class JobTable:
         is_clean = ~np.isnan(told[:, :, 0]).any(axis=0)
         if not (new := int(is_clean.sum())):
             return 0, 0.0
-        work, paused, data = (told[:, is_clean, at].astype(np.float32) for at in range(3))
-        usual_data = _lower_median(data)
+        work, paused, data = (told[:, is_clean, at] for at in range(3))
+        del told  # With many ranks these are megabytes each, hence also the half precision.
+        usual_data = lower_median(data).astype(float)
         if not self.sees_waiting:
             # All steps then look equally long, and only a longer wait for data is a rank's own.
-            work = np.maximum(work, data - _lower_median(data - work))
+            work = np.maximum(work, data - lower_median(data - work))
         if self._is_layout_old:
             self._lay_out()
         self.work = self._with(self.work, self._of_all_ranks(work, heard))
@@ -100,32 +105,30 @@ class JobTable:
         rows = rows[:: len(rows) // 256 + 1]
         others = self.details[rows[~np.isnan(self.details[rows, 0, 0])], length].astype(np.float32)
         own = self.details[rank, length].astype(np.float32)
-        amounts = float(self.amounts[rank]), float(_lower_median(self.amounts[rows]))
-        return own, _lower_median(others) if len(others) else own, amounts
+        amounts = float(self.amounts[rank]), float(lower_median(self.amounts[rows]))
+        return own, lower_median(others) if len(others) else own, amounts
 
     def _lay_out(self) -> None:
         """What is kept of a rank that has only now been heard is made up, so all begin anew."""
-        self.layout, self._is_layout_old = find_equals(self._roles), False
+        known = np.flatnonzero(self._is_known).tolist()
+        self.layout = find_equals({rank: self._roles.get(rank, _NO_ROLE) for rank in known})
+        self._is_layout_old = False
         self.equals = [np.array(each.ranks) for each in self.layout]
         self.work, self.paused = self.work[:, :0], self.paused[:, :0]
         self.step_seconds, self.stands_for = self.step_seconds[:0], self.stands_for[:0]
 
     def _of_all_ranks(self, values: Table, heard: list[int], fill: bool = True) -> Table:
         """A rank that has not answered is taken to be like its equals."""
-        whole = np.zeros((len(self.hosts), values.shape[1]), np.float32)
+        whole = np.zeros((len(self.hosts), values.shape[1]), values.dtype)
         whole[heard] = values
-        if fill and len(heard) < len(self._roles):
+        if fill and len(heard) < self._is_known.sum():
             for rows in self.equals:
                 is_heard = np.isin(rows, heard)
                 like = whole[rows[is_heard]] if is_heard.any() else values
-                whole[rows[~is_heard]] = _lower_median(like)
+                whole[rows[~is_heard]] = lower_median(like)
         return whole
 
     def _with(self, kept: Table, new: Table) -> Table:
-        joined = np.concatenate([kept, new], axis=-1, dtype=kept.dtype, casting="same_kind")
-        return np.ascontiguousarray(joined[..., -self._kept :])
-
-
-def _lower_median(values: Table) -> Table:
-    middle = (len(values) - 1) // 2
-    return np.asarray(np.partition(values, middle, axis=0)[middle].copy())
+        old = kept[..., max(kept.shape[-1] + new.shape[-1] - self._kept, 0) :]
+        parts = old, new[..., -self._kept :]
+        return np.concatenate(parts, axis=-1, dtype=kept.dtype, casting="same_kind")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...analysis.diagnosis.slow_ranks import lower_median
 from ...analysis.diagnosis.thresholds import THRESHOLDS, SlowdownRules
 from ...common.formatting import duration
 from ..run.finding import Finding
@@ -42,7 +43,7 @@ class _Streak:
 
     @property
     def typical(self) -> Table:
-        return np.asarray(np.median(self.blocks, axis=0))
+        return lower_median(np.array(self.blocks))
 
 
 class Slowdowns:

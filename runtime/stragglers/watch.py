@@ -4,6 +4,7 @@ Rank 0 names some steps, each rank posts a digest of them, and rank 0 weighs tho
 """
 
 import math
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -152,8 +153,8 @@ class PaceWatch:
         rows = [
             RankPace(
                 rank=rank,
-                host=post.facts.host,
-                phase=post.phase,
+                host=sys.intern(post.facts.host),
+                phase=sys.intern(post.phase),
                 phase_seconds=round(post.phase_seconds, 3),
                 train_step=post.train_step,
                 step_seconds=post.step_seconds,
