@@ -27,7 +27,7 @@ def split_waiting(
     for rows in equals:
         part = work[rows]
         peaks.append(part.max(axis=0))
-        if slow is not None and len(rows) > 1 and len(at := np.flatnonzero(slow.any(axis=1)[rows])):
+        if slow is not None and len(rows) > 1 and len(at := np.flatnonzero(slow[rows].any(axis=1))):
             usual = np.minimum(of_the_others(part, at), part[at])
             part[at] = np.where(slow[rows[at]], usual, part[at])
             mended.append((rows[at], part[at]))

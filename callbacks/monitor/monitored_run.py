@@ -163,7 +163,7 @@ class MonitoredRun(Member):
         self._alerts = (*self._alerts, Alert(finding.kind, *said, number))[-_ALERTS_KEPT:]
         if finding.kind == "stall" and finding.phase in phases.STEP_PHASES:
             self.tracker.phase_totals.stalled_steps.add(finding.train_step)
-        self.pace.on_finding(finding)
+        self.pace.watch.note_finding(finding)
         if finding.kind == "abort":  # The process is about to end, with no hook.
             if self._troubles:
                 self._troubles.take_leave()

@@ -7,7 +7,6 @@ from ...common.guard import shielded
 from ...formats.events import Loss
 from ...runtime.progress.tracker import Tracker
 from ...runtime.pytorch.backend import TorchBackend
-from ...runtime.run.finding import Finding
 from ...runtime.run.output import Output
 from ...runtime.run.run import Run
 from ...runtime.steps.recorder import Recorder, Step
@@ -66,10 +65,6 @@ class RunPace:
                 self._conclude()
             elif self._run.link.has_store:
                 self.watch.exchange(self._recorder.position())
-
-    def on_finding(self, finding: Finding) -> None:
-        if finding.kind == "recovered":
-            self.watch.note_stall(finding.figures.get("seconds") or 0.0)
 
     def _add(self, steps: list[Step], is_profiling: bool) -> None:
         pauses, (running, starved) = self._tracker.pauses, self._cpu.shares()

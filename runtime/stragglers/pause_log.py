@@ -79,9 +79,10 @@ class PauseLog:
                 seconds = heard.shortest * (heard.ranks == ranks)
             is_known = cause in self._series or len(self._series) < MOST_PHASES
             is_its_lag = rank in stragglers and cause in _PART_OF_OWN_WORK
-            if not seconds or not is_known or is_its_lag:
-                continue
             step, elapsed = (float(np.interp(count, counts, column)) for column in columns)
+            is_left_out = step == np.interp(count - 1, counts, columns[0])  # As in a stall.
+            if not seconds or not is_known or is_its_lag or is_left_out:
+                continue
             who = None if heard.ranks > max(ranks / 2, 1) else rank
             self._series.setdefault(cause, _Series()).add(Pause(step, elapsed, seconds, who))
             if cause not in _PART_OF_OWN_WORK:

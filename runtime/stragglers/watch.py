@@ -75,7 +75,7 @@ class PaceWatch:
         self._answer: tuple[int, Digest | None] = 0, None
         self._began = self._answered_at = clock()
         self._asked_at = self._posted_at = -math.inf
-        self._is_asking = False
+        self._is_asking = self._is_stalled = False
         self._stalled_seconds = 0.0
 
     @property
@@ -100,6 +100,7 @@ class PaceWatch:
         The shares are the training thread's, and `computing_share` is for a job on the CPU.
         """
         self._spans += spans
+        is_disturbed, self._is_stalled = is_disturbed or self._is_stalled, False
         if warm_up := min(self._warm_up_left, len(steps)):
             self._warm_up_left -= warm_up
             self.collections.take(steps[warm_up - 1].ended)
@@ -122,8 +123,11 @@ class PaceWatch:
         elif is_full or self._clock() - self._asked_at >= self._seconds_between_questions:
             self._weigh_alone()
 
-    def note_stall(self, seconds: float) -> None:
-        self._stalled_seconds += seconds
+    def note_finding(self, finding: Finding) -> None:
+        """A stall is a loss of its own, so its step is left out of all the others."""
+        self._is_stalled |= finding.kind == "stall"
+        if finding.kind == "recovered":
+            self._stalled_seconds += finding.figures.get("seconds") or 0.0
 
     def exchange(self, at: Position) -> None:
         """Answer rank 0's question, and on rank 0 weigh the answers and ask the next."""
@@ -146,7 +150,8 @@ class PaceWatch:
             self._weigh_alone()
         lost = self._diagnosis.lost()
         lost[losses.STALLS] = self._stalled_seconds
-        return losses.largest(lost, self._diagnosis.seconds, self._diagnosis.said())
+        seconds = self._diagnosis.seconds + self._stalled_seconds
+        return losses.largest(lost, seconds, self._diagnosis.said())
 
     def overview(self) -> list[RankPace]:
         """On rank 0: the rows of ranks.json."""

@@ -2,6 +2,7 @@
 
 import pytest
 
+from stepwatch.runtime.run.finding import Finding
 from stepwatch.runtime.steps.recorder import Step
 from tests.runtime.ranks.job import TICK, Job
 
@@ -69,15 +70,19 @@ def test_a_silent_rank_neither_hides_a_straggler_nor_is_blamed():
     assert [found.ranks for _, found in job.findings("straggler")] == [(2,)]
 
 
-def test_the_losses_are_of_the_whole_run():
+def test_the_losses_are_of_the_whole_run_and_a_stall_counts_once():
     job = Job(2)
-    train(job, 40, slow=1)
-    train(job, 320)
-    job.ranks[0].pace.note_stall(20.0)
-    stalls, straggler = job.ranks[0].pace.losses()
+    pace = job.ranks[0].pace
+    train(job, 20, slow=1)
+    pace.note_finding(Finding(kind="stall", prefix="", evidence=""))
+    train(job, 1, slow=1, factor=100)
+    pace.note_finding(Finding(kind="recovered", prefix="", evidence="", figures={"seconds": 20}))
+    train(job, 20, slow=1)
+    train(job, 220)
+    stalls, straggler = pace.losses()
     assert (stalls.cause, straggler.cause) == ("stalls", "rank 1 slow in forward")
     assert straggler.seconds == pytest.approx(39 * 0.2, rel=0.01)  # One step is warm-up.
-    assert straggler.share == pytest.approx(0.1, abs=0.01)
+    assert [stalls.share, straggler.share] == pytest.approx([0.25, 0.1], abs=0.015)
 
 
 def test_the_first_steps_wait_for_a_rank_that_has_not_posted_yet():
