@@ -5,22 +5,10 @@ from typing import Literal, get_args
 
 import msgspec
 
+from .progress import AlertKind
 from .version import FORMAT
 
-FindingKind = Literal[
-    "slow",
-    "stall",
-    "culprit",
-    "recovered",
-    "abort",
-    "crash",
-    "straggler",
-    "imbalance",
-    "pauses",
-    "slowdown",
-    "data_bound",
-    "memory",
-]
+FindingKind = Literal["slow", AlertKind]
 CAUSES_OF_WAITING: tuple[FindingKind, ...] = ("straggler", "imbalance", "pauses")
 
 

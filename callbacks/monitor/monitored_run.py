@@ -183,7 +183,11 @@ class MonitoredRun(Member):
             if self not in self._run.members:
                 return
             if troubles := self._troubles:
-                troubles.close(state not in ("finished", "running"), state == "interrupted")
+                is_interrupted = state == "interrupted"
+                troubles.close(
+                    state not in ("finished", "running"),
+                    lambda: is_interrupted or self.job.was_signalled(),
+                )
                 state = self.job.after_a_signal(state)
                 if state == "finished" and self._may_have_deserted():
                     state = "failed" if troubles.has_deserted(self.tracker.train_step) else state
@@ -201,7 +205,7 @@ class MonitoredRun(Member):
     def _conclude_before_dying(self) -> None:
         with self._closing:
             if self._troubles:
-                self._troubles.take_leave(failed=True, is_terminated=True)
+                self._troubles.take_leave(failed=True, is_terminated=lambda: True)
             self._conclude(self.job.after_a_signal("failed"))
 
     def _follow_steps(self, final: bool = False) -> None:

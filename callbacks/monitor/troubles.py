@@ -41,12 +41,12 @@ class TroubleWatch:
             if roll_call := self._roll_call:
                 roll_call.tick()
 
-    def close(self, failed: bool, is_terminated: bool = False) -> None:
+    def close(self, failed: bool, is_terminated: Callable[[], bool] = bool) -> None:
         with shielded("stopping the watchdog"):
             self.stalls.close(failed)
         self.take_leave(failed, is_terminated)
 
-    def take_leave(self, failed: bool = False, is_terminated: bool = False) -> None:
+    def take_leave(self, failed: bool = False, is_terminated: Callable[[], bool] = bool) -> None:
         """Also for a process that is about to end, whose end is then no crash."""
         crashes, roll_call, self._crashes, self._roll_call = (
             self._crashes,

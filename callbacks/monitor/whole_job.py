@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,8 @@ from ...runtime.run.output import Output
 from ...runtime.run.run import Run
 from ...runtime.run.signals import SignalWatch
 from ..loop_events import RunSetup
+
+_LAST_WRITES_SECONDS = 0.5
 
 
 class WholeJob:
@@ -90,12 +93,14 @@ class WholeJob:
         return self._usage.with_memory(rows) if self._usage else rows
 
     def was_signalled(self) -> bool:
-        """Call it with no lock held."""
+        """Call it with no lock held, or between `ending` and `close`."""
         self.check_signals()
         return self._signal is not None
 
     def ending(self, state: State) -> State:
-        """How the run really ends. Call it with no lock held."""
+        """How the run really ends. The same thread must go on to `close`."""
+        if self._signals:
+            self._signals.closing_thread = threading.get_ident()
         self.check_signals()
         return self.after_a_signal(state)
 
@@ -111,6 +116,7 @@ class WholeJob:
     @guarded
     def close(self) -> None:
         if self._signals:
+            self._output.flush(_LAST_WRITES_SECONDS)  # From now on, SIGTERM ends us at once.
             self._signals.close()
 
     @property

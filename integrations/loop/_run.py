@@ -212,8 +212,7 @@ class TrackedRun:
         length = length_of(loader)
         if isinstance(loader, range) and self._plan.max_steps in (length, loader.stop):
             self._accumulate = 1  # The loop counts the steps itself.
-        is_the_rest = isinstance(loader, range) and loader.start == self._start_step
-        self._begin_epoch(length and math.ceil(length / self._accumulate), is_the_rest)
+        self._begin_epoch(length and math.ceil(length / self._accumulate))
         this_pass = self._current_pass = object()
         try:
             for batch in loader:
@@ -249,13 +248,14 @@ class TrackedRun:
             for each in self._callbacks:
                 each.enter(phases.DATA)
 
-    def _begin_epoch(self, length: int | None, is_the_rest: bool) -> None:
+    def _begin_epoch(self, length: int | None) -> None:
         self._plan = replace(self._plan, epoch_steps=length)
         done, self._is_whole_pass = 0, True
         if self._last_validated is None:
             epoch_began = self._epoch * (length or 0)
             self._step = epoch_began if self._start_step is None else self._start_step
-            if 0 < self._step - epoch_began < (length or 0) and not is_the_rest:
+            is_all_the_rest = self._step + (length or 0) == self._plan.max_steps
+            if 0 < self._step - epoch_began < (length or 0) and not is_all_the_rest:
                 done = self._step - epoch_began
             self._is_whole_pass = self._step == epoch_began
             self._last_validated = LoopPosition(self._step, self._epoch, done)

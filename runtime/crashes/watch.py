@@ -85,18 +85,24 @@ class CrashWatch:
         if crash := self._noticed or self._posted():
             self._take_over(crash)
 
-    def explain(self, is_terminated: bool) -> None:
+    def explain(self, is_terminated: Callable[[], bool]) -> None:
         """Call as a run ends badly, before it is concluded. It waits a few seconds at most."""
         run, error = self._run, exception_of(self._thread)
-        if error is self._earlier or is_terminated or (error is not None and is_deliberate(error)):
+        if (
+            error is self._earlier
+            or is_terminated()
+            or (error is not None and is_deliberate(error))
+        ):
             error = None
         if self._is_known:
             return
         if error is not None and not (run.world_size > 1 and follows_from_another_rank(error)):
             self._report_own(error)
-        elif run.world_size > 1 and (error is not None or is_terminated):
+        elif run.world_size > 1 and (error is not None or is_terminated()):
             is_asked = run.rank <= _HEIR and error is not None
-            comes_true(self._has_news, _FOLLOWERS_SECONDS if is_asked else _LAST_LOOK_SECONDS)
+            # A launcher's SIGTERM leaves too little time for the long wait.
+            comes_true(lambda: is_terminated() or self._has_news(), _FOLLOWERS_SECONDS * is_asked)
+            comes_true(self._has_news, _LAST_LOOK_SECONDS * (is_terminated() or not is_asked))
             if self._noticed:
                 self._take_over(self._noticed)
             elif is_asked and run.rank == 0 and (crash := self._silent_host()):

@@ -40,17 +40,17 @@ class JobWatch:
         self._earlier: list[Attempt] | None = None
         self._filed_at = -math.inf
         self._fatal: Ending | None = None
-        now = time.time()
+        run_began = time.time() - tracker.read().progress.elapsed_seconds
         # What a notebook or an earlier fit did with this process is no start-up of this one.
         is_first = JobWatch._trained_in != os.getpid() and not hasattr(sys, "ps1")
         JobWatch._trained_in, JobWatch._to_retry = os.getpid(), None
-        began = min(earlier_attempts.process_began(), now) if is_first else now
-        self._before_the_run = now - began
+        began = min(earlier_attempts.process_began(), run_began) if is_first else run_began
+        self._before_the_run = run_began - began
         self._own = Attempt(
             run_id=run_id,
             folder=output.folder.location,
             began=round(began, 3),
-            ended=round(now, 3),
+            ended=round(run_began, 3),
             host=host,
             pid=os.getpid(),
             pid_namespace=pid_namespace(),

@@ -43,6 +43,7 @@ _HANDLER = _DefaultAction(signal.SIG_DFL)
 _watches: list["SignalWatch"] = []
 _sockets: list[socket.socket] = []  # Never closed: Python may still write to the descriptor.
 _installed_in_c: int | None = None
+_is_dying = False
 _speaker = Worker("signal")
 _forking = threading.local()
 
@@ -53,6 +54,8 @@ class SignalWatch:
     def __init__(self, helper: Helper, last_words: Callable[[], object]) -> None:
         self.helper, self.last_words = helper, last_words
         self.heard: dict[str, float] = {}
+        self.closing_thread: int | None = None
+        """It is concluding the run anyway, so a SIGTERM lets it go on as far as `close`."""
         self._told: tuple[bool, bool] | None = None
         _read_signals()  # Those from before this run say nothing about it.
         if _watches or (os.name == "posix" and _is_main_thread() and _take_wakeup_socket()):
@@ -70,21 +73,23 @@ class SignalWatch:
         return next((name for name in recent if now - heard[name] < _REACTION_SECONDS[name]), None)
 
     def check(self) -> None:
-        """From any thread. It does not return after a SIGTERM that the job has no handler for."""
+        """From any thread. After a SIGTERM with no handler, it returns only to a closing one."""
         if self in _watches:
             if "SIGTERM" in _read_signals() and _is_installed():
                 _die()
             self._tell_helper()
 
     def close(self) -> None:
-        if self in _watches:
-            _watches.remove(self)
-            if not _watches:
-                is_doomed = "SIGTERM" in _read_signals() and _is_installed()
-                _uninstall()
-                self.helper.tell("sigterm", is_fatal=False, was_heard=False)
-                if is_doomed:
-                    signal.raise_signal(signal.SIGTERM)
+        if self not in _watches:
+            return
+        self.check()
+        if _is_dying:
+            _say_last_words()
+            _end_the_process()
+        _watches.remove(self)
+        if not _watches:
+            _uninstall()
+            self.helper.tell("sigterm", is_fatal=False, was_heard=False)
 
     def _tell_helper(self) -> bool:
         news = _is_installed(), self.signal == "SIGTERM"
@@ -146,22 +151,32 @@ def _uninstall() -> None:
 
 
 def _die() -> None:
+    global _is_dying
+    _is_dying = True
+    for watch in _watches:
+        watch.heard = watch.heard | {"SIGTERM": time.monotonic()}
+    if any(watch.closing_thread == threading.get_ident() for watch in _watches):
+        Worker("signal").submit(_die)  # In case it takes too long.
+        return
     try:
         # On a thread of their own, since the handler may have interrupted code that holds a lock.
         _speaker.call(_say_last_words, LAST_WORDS_SECONDS)
     finally:
-        for watch in _watches:
-            watch.helper.tell("end")
-        _set_c_handler(signal.SIGTERM, None)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-        signal.raise_signal(signal.SIGTERM)
+        _end_the_process()
 
 
 def _say_last_words() -> None:
     for watch in _watches[::-1]:
-        watch.heard = watch.heard | {"SIGTERM": time.monotonic()}
         with shielded("ending the run"):
             watch.last_words()
+
+
+def _end_the_process() -> None:
+    for watch in _watches:
+        watch.helper.tell("end")
+    _set_c_handler(signal.SIGTERM, None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    signal.raise_signal(signal.SIGTERM)
 
 
 def _hold_sigterm() -> None:

@@ -11,6 +11,7 @@ import time
 
 import psutil
 
+from stepwatch.callbacks.monitor.troubles import TroubleWatch
 from stepwatch.integrations.loop import TimeMonitor, track
 from stepwatch.runtime.run import signals
 from tests.support.forked import fork_each
@@ -38,6 +39,13 @@ def terminate():
 
 def without_a_handler():
     train(terminate)
+
+
+def while_the_run_ends():
+    """A launcher terminates a rank just as that fails of its peer's end."""
+    close = TroubleWatch.close
+    TroubleWatch.close = lambda *arguments: (terminate(), close(*arguments))
+    train(lambda: 1 / 0)
 
 
 def blocked_in_c():
@@ -147,6 +155,7 @@ if __name__ == "__main__":
         [
             holding_the_gil,
             without_a_handler,
+            while_the_run_ends,
             blocked_in_c,
             with_a_handler_that_exits,
             with_a_later_handler_that_stops_the_loop,

@@ -38,7 +38,7 @@ def test_a_preempted_job_says_what_its_restarts_cost(outcomes, folder, capsys):
 def test_a_kill_counts_to_the_last_heartbeat_and_an_abort_keeps_its_cause(outcomes, folder):
     record, attempts = story(folder / "killed_and_aborted/run")
     assert attempts == [(0, 40, "killed"), (30, 70, "aborted"), (60, 100, "finished")]
-    assert record.attempts[1].cause.startswith("STALL")
+    assert record.attempts[1].cause.startswith("STALL culprit")
     assert record.job.goodput.seconds["stalls"] >= 1
 
 

@@ -22,6 +22,7 @@ def outcomes(folder):
     ("case", "status", "state", "percent", "goes_on"),
     [
         ("without_a_handler", TERMINATED, "interrupted", 30, False),
+        ("while_the_run_ends", TERMINATED, "interrupted", 30, False),
         ("blocked_in_c", TERMINATED, "interrupted", 30, False),
         ("with_a_handler_that_exits", 0, "interrupted", 31, False),
         ("with_a_later_handler_that_stops_the_loop", 0, "interrupted", 31, True),
