@@ -33,7 +33,7 @@ def _without_copies(summaries: Iterable[RankSummary]) -> Traces:
     """A trace kept both plain and compressed is one trace."""
     kept: dict[Hashable, RankSummary] = {}
     for each in sorted(summaries, key=lambda each: each.path):
-        starts = tuple(call.start for call in each.collectives)
+        starts = hash(each.collectives.rows["start"].tobytes())
         key = (each.rank, each.host, each.run_id, _extent(each), _step_range(each), starts)
         if first := kept.get(key):
             each = replace(first, warnings=[*first.warnings, f"passed over its copy {each.path}"])

@@ -13,44 +13,12 @@ import numpy as np
 
 from ..formats.analysis import Device as Device
 from ..formats.trace import TraceMetadata
+from .call_table import CallTable
 from .intervals import Intervals, join, no_intervals
 
 POINT_TO_POINT = frozenset({"send", "recv", "send_recv"})
 LEAST_TELLING_KERNELS = 6  # Fewer calls of a kernel cannot show that it is a collective.
 SpanKind = Literal["host", "compute", "memory"]
-
-
-class Transfer(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """One send or recv in a batch that ran as a single kernel."""
-
-    operation: str
-    peer: int | None
-    bytes: int | None
-
-
-class Call(msgspec.Struct, array_like=True, gc=False):
-    """One collective, send or receive: the kernel's time on a GPU, the worker's on gloo."""
-
-    # all_reduce, all_gather, reduce_scatter, all_to_all, broadcast, reduce, gather, scatter,
-    # barrier, send, recv, send_recv (a batch of both), dispatch, combine, or unknown.
-    operation: str
-    start: float
-    end: float
-    issued: float | None = None  # When the host asked for it; None if that is not in the trace.
-    step: int | None = None
-    bytes: int | None = None  # nccl-tests' size: the whole buffer of a gather or scatter.
-    group: str | None = None  # A key of `RankSummary.groups`, if the members are known.
-    group_size: int | None = None
-    sequence: int | None = None  # Equal on all ranks of the group. Never set on send or recv.
-    # The other end of a send or recv, or the root: a global rank if the group's members are
-    # known, and else a place in the group.
-    peer: int | None = None
-    backend: str = "nccl"  # nccl (RCCL too), gloo, symm_mem, expert_parallel, ...
-    lane: str = ""  # The stream or worker thread: a hint at the group where that is unknown.
-    split_bytes: tuple[int, ...] | None = None  # all_to_all: bytes sent to each group member.
-    finished: bool = True  # False if the trace ended first: `end` is then not the real end.
-    input_bytes: int | None = None  # This rank's input. Often known where `bytes` is not.
-    transfers: tuple[Transfer, ...] = ()  # The parts of a send_recv.
 
 
 class StepSpan(msgspec.Struct, array_like=True, gc=False):
@@ -97,7 +65,7 @@ class RankSummary(msgspec.Struct, kw_only=True):
     groups: dict[str, tuple[int, ...]] = {}  # Global ranks by process group name.
     group_descriptions: dict[str, str] = {}  # Such as default_pg or mesh_tp, by group name.
     steps: list[StepSpan] = []
-    collectives: list[Call] = []  # In the order of issue.
+    collectives: CallTable = msgspec.field(default_factory=CallTable.of)  # In the order of issue.
     # Why `collectives` must not be read as all of the communication, or None if it can be.
     unrecognised: str | None = None
     compute: Intervals = msgspec.field(default_factory=no_intervals)
@@ -136,25 +104,26 @@ class RankSummary(msgspec.Struct, kw_only=True):
         )
 
     def to_bytes(self) -> bytes:
-        return msgspec.msgpack.encode(self, enc_hook=_encode_intervals)
+        return msgspec.msgpack.encode(self, enc_hook=_encode)
 
     @staticmethod
     def from_bytes(data: bytes) -> RankSummary:
-        return msgspec.msgpack.decode(data, type=RankSummary, dec_hook=_decode_intervals)
+        return msgspec.msgpack.decode(data, type=RankSummary, dec_hook=_decode)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Many times faster than pickling each collective on its own.
         return RankSummary.from_bytes, (self.to_bytes(),)
 
 
-def extents(events: Iterable[Call | StepSpan | NamedSpan]) -> Intervals:
+def extents(events: Iterable[StepSpan | NamedSpan]) -> Intervals:
     """A row with the start and the end of each, as they are: neither sorted nor merged."""
     return np.array([(each.start, each.end) for each in events], float).reshape(-1, 2)
 
 
-def _encode_intervals(intervals: Intervals) -> bytes:
-    return np.asarray(intervals, "<f8").tobytes()
+def _encode(value: Intervals | CallTable) -> bytes:
+    return value.to_bytes() if isinstance(value, CallTable) else np.asarray(value, "<f8").tobytes()
 
 
-def _decode_intervals(_type: type, data: bytes) -> Intervals:
+def _decode(kind: type, data: bytes) -> Intervals | CallTable:
+    if kind is CallTable:
+        return CallTable.from_bytes(data)
     return np.frombuffer(data, "<f8").reshape(-1, 2)

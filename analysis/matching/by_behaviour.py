@@ -5,17 +5,17 @@ In a collective the early rank waits, and the lag is gone. Compute in lockstep h
 """
 
 from collections.abc import Iterator, Sequence
-from heapq import merge
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from ..arrays import median
+from ..call_table import UNKNOWN, Call, CallTable
 from ..intervals import Flags, Floats, Intervals, join, subtract
 from ..readers.kineto.names import operation_in
 from ..readers.kineto.timeline import LONGEST_NAME
-from ..summary import LEAST_TELLING_KERNELS, Call, RankSummary, extents
+from ..summary import LEAST_TELLING_KERNELS, RankSummary
 
 LEAST_LAG_US = 5.0  # The kernels of one collective can end this far apart,
 MOST_END_GAP = 0.25  # and further by this share of the shorter one.
@@ -49,7 +49,7 @@ def with_inferred_collectives(
     names = list(dict.fromkeys(name for each in summaries for name in each.unfamiliar_kernels))
     if not names or len(summaries) < 2:
         return summaries, []
-    known = [extents(each.collectives) for each in summaries]
+    known = [each.collectives.extents() for each in summaries]
     suspects = _acting_as_collectives(names, summaries, known)
     # A kernel that is launched early, and waits for one of these, ends together as well.
     known = [
@@ -144,22 +144,21 @@ def _as_collectives(summary: RankSummary, names: list[str]) -> RankSummary:
     if not moved:
         return summary
     steps = sorted(summary.steps, key=lambda step: step.start)
-    numbers = [None, *(step.number for step in steps)]
-    calls = [summary.collectives]
+    numbers = np.array([UNKNOWN, *(step.number for step in steps)])
+    tables = [summary.collectives]
     for name, times in moved.items():
-        places = np.searchsorted([step.start for step in steps], times[:, 0], "right").tolist()
-        operation = operation_in(name)
-        calls.append(
-            [
-                Call(operation, start, end, step=numbers[place], backend="inferred", lane=name)
-                for (start, end), place in zip(times.tolist(), places, strict=True)
-            ]
-        )
+        kind = Call(operation_in(name), 0.0, 0.0, backend="inferred", lane=name)
+        tables.append(CallTable.timed([kind], np.zeros(len(times), np.int64), *times.T))
+        places = np.searchsorted([step.start for step in steps], times[:, 0], "right")
+        tables[-1].rows["step"] = numbers[places]
+    calls = CallTable.joined(tables)
+    # The known calls keep their order of issue.
+    in_line = np.concatenate([np.maximum.accumulate(each.rows["start"]) for each in tables])
     shortened = {name[:LONGEST_NAME] for name in moved}
     rest = subtract(summary.compute, join(*moved.values()))
     return replace(
         summary,
-        collectives=list(merge(*calls, key=lambda call: call.start)),
+        collectives=calls.take(np.argsort(in_line, kind="stable")),
         compute=join(rest, summary.compute_beside_those, *kernels.values()),
         spans=[span for span in summary.spans if span.name not in shortened],
         unrecognised=None,

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import split_by
+from ..call_table import UNKNOWN as UNKNOWN
+from ..call_table import CallTable, number_or_unknown
 from ..intervals import Flags, Floats, Ints
 from ..summary import POINT_TO_POINT, RankSummary
 
-UNKNOWN = -1
 # A rank can leave these before another has arrived.
 ROOTED = frozenset({"broadcast", "reduce", "gather", "scatter"})
 # Every rank passes these a buffer of the same size.
@@ -47,34 +48,33 @@ class Calls:
         self.summaries = {each.rank or 0: each for each in summaries}
         stated = (each.world_size or each.least_world_size for each in summaries)
         self.world_size = max(max(self.summaries) + 1, *stated)
-        self.records = records = [call for each in summaries for call in each.collectives]
+        self.records = records = CallTable.joined(each.collectives for each in summaries)
         counts = [len(each.collectives) for each in summaries]
         self.rank: Ints = np.repeat(np.array(list(self.summaries), dtype=np.int64), counts)
         self.all: Ints = np.arange(len(records), dtype=np.int64)
         parts = np.split(self.all, np.cumsum(counts)[:-1])
         self.of_rank = dict(zip(self.summaries, parts, strict=True))
 
-        self.start: Floats = np.array([call.start for call in records], dtype=np.float64)
-        self.end: Floats = np.array([call.end for call in records], dtype=np.float64)
+        self.start: Floats = records.rows["start"].copy()
+        self.end: Floats = records.rows["end"].copy()
         self.duration: Floats = self.end - self.start
-        self.step = _numbers(call.step for call in records)
-        self.size = _numbers(call.bytes for call in records)
-        self.input_size = _numbers(call.input_bytes for call in records)
-        self.named = np.array([call.group is not None for call in records], dtype=np.bool_)
-        self.sequence = _numbers(call.sequence for call in records)
-        self.peer = _numbers(call.peer for call in records)
-        self.finished: Flags = np.array([call.finished for call in records], dtype=np.bool_)
-        self.operation, self.operations = _codes(call.operation for call in records)
-        self.lane, self.lanes = _codes(call.lane for call in records)
-        self.on_host = np.array([call.backend in HOST_BACKENDS for call in records], dtype=np.bool_)
-
+        self.step: Ints = records.rows["step"].copy()
+        self.sequence: Ints = records.rows["sequence"].copy()
+        self.size: Ints = records.column(lambda call: number_or_unknown(call.bytes), np.int64)
+        self.input_size: Ints = records.column(lambda c: number_or_unknown(c.input_bytes), np.int64)
+        self.peer: Ints = records.column(lambda call: number_or_unknown(call.peer), np.int64)
+        self.named: Flags = records.column(lambda call: call.group is not None, bool)
+        self.finished: Flags = records.column(lambda call: call.finished, bool)
+        self.operation, self.operations = records.codes(lambda call: call.operation)
+        self.lane, self.lanes = records.codes(lambda call: call.lane)
+        self.on_host: Flags = records.column(lambda call: call.backend in HOST_BACKENDS, bool)
         # HCCL moves data only once all ends are there, so no sender or root leaves early.
-        self.handshakes = np.array([call.backend == "hccl" for call in records], dtype=np.bool_)
+        self.handshakes: Flags = records.column(lambda call: call.backend == "hccl", bool)
 
         self.paired = self.is_any(POINT_TO_POINT)
         # gloo starts to time a message once it is on its way, so it may have arrived by then.
-        issued = [call.start if call.issued is None else call.issued for call in records]
-        self._head_start: Floats = np.where(self.paired & self.on_host, self.start - issued, 0.0)
+        queued = np.nan_to_num(self.start - records.rows["issued"])
+        self._head_start: Floats = np.where(self.paired & self.on_host, queued, 0.0)
         # gloo times an isend or irecv until its wait(), which returns at once if the message is
         # through. Such a call is `held`: its end says nothing about the message.
         self.resumed: Floats = np.zeros(len(records))  # How long its thread did other things.
@@ -174,16 +174,3 @@ class Calls:
         index = found[:, None] + np.arange(-reach, reach)
         near = among[order][np.clip(index, 0, len(among) - 1)]
         return near, (index >= 0) & (index < len(among)) & (key[near] == wanted[:, None])
-
-
-def _numbers(values: Iterable[int | None]) -> Ints:
-    """None, and what no trace could truthfully hold, become UNKNOWN."""
-    return np.array(
-        [UNKNOWN if each is None or not 0 <= each < 2**62 else each for each in values], np.int64
-    )
-
-
-def _codes(values: Iterable[str]) -> tuple[Ints, list[str]]:
-    seen: dict[str, int] = {}
-    codes = np.array([seen.setdefault(each, len(seen)) for each in values], dtype=np.int64)
-    return codes, list(seen)

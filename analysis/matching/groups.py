@@ -75,7 +75,8 @@ class Groups:
         seen: dict[int, list[int]] = defaultdict(list)
         for rank, rows in calls.of_rank.items():
             summary, codes = calls.summaries[rank], named[rank]
-            for name, size in {call.group: call.group_size for call in summary.collectives}.items():
+            kinds = summary.collectives.kinds
+            for name, size in {call.group: call.group_size for call in kinds}.items():
                 if name is not None and name not in codes:
                     lists = self._by_name[name].items()
                     codes[name] = next((code for ranks, code in lists if rank in ranks), UNKNOWN)
@@ -83,9 +84,8 @@ class Groups:
                         codes[name] = self._declare(name, (), summary.group_descriptions.get(name))
                         calls.groups[codes[name]].size = size
                         seen[codes[name]].append(rank)
-            calls.group[rows] = [
-                UNKNOWN if call.group is None else codes[call.group] for call in summary.collectives
-            ]
+            by_kind = [UNKNOWN if call.group is None else codes[call.group] for call in kinds]
+            calls.group[rows] = np.take(by_kind, summary.collectives.rows["kind"])
         for code, ranks in seen.items():
             calls.groups[code].ranks = tuple(ranks)
         self._name_by_lane()

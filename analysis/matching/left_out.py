@@ -8,7 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from ..intervals import Intervals, Ints, join, length, no_intervals, subtract
-from ..summary import RankSummary, extents
+from ..summary import RankSummary
 from .calls import Calls
 from .replay import closed, moved, replay
 
@@ -35,4 +35,4 @@ def _gaps(summary: RankSummary) -> Intervals:
     if summary.compute_source != "kernels":
         return summary.left_out
     # A GPU is still at the step's work when its host has turned to something else.
-    return subtract(summary.left_out, join(summary.compute, extents(summary.collectives)))
+    return subtract(summary.left_out, join(summary.compute, summary.collectives.extents()))

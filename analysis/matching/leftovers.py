@@ -39,7 +39,7 @@ def _common_group(calls: Calls, first: Ints, second: Ints) -> int | None:
     """The group in which the two could be one collective, if there is one."""
     rows = np.append(first, second)
     ranks = set(calls.rank[rows].tolist())
-    records = [calls.records[row] for row in rows]
+    records = [calls.records[row] for row in rows.tolist()]
     # Without its launch, a kernel has only its name, and SendRecv kernels run anything.
     operations = {
         each.operation

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from stepwatch.analysis.analyze import analyze_summaries
-from stepwatch.analysis.summary import Call, RankSummary, StepSpan
+from stepwatch.analysis.call_table import Call, CallTable
+from stepwatch.analysis.summary import RankSummary, StepSpan
 from tests.analysis.synthetic import (
     LOADER,
     Job,
@@ -22,7 +23,9 @@ def test_concurrent_collectives_and_overlap_count_once():
         return RankSummary(
             rank=number,
             steps=[StepSpan(3, 0.0, 1000.0)],
-            collectives=[Call("all_reduce", *t, step=3, bytes=at) for at, t in enumerate(times)],
+            collectives=CallTable.of(
+                Call("all_reduce", *t, step=3, bytes=at) for at, t in enumerate(times)
+            ),
             compute=np.array([[0.0, 200.0], [650.0, 750.0]]),
             compute_source="kernels",
         )

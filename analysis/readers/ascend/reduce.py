@@ -10,16 +10,14 @@ from typing import Any, Literal
 import numpy as np
 
 from ....common.grouping import group_by
+from ...call_table import Call, CallTable, Transfer
 from ...intervals import Floats, Intervals, intersect, join, length, no_intervals, subtract, union
 from ...summary import (
     POINT_TO_POINT,
-    Call,
     MeasuredTraffic,
     NamedSpan,
     RankSummary,
     StepSpan,
-    Transfer,
-    extents,
 )
 from ..kineto.events import Events, TraceEvent
 from ..kineto.host import phase_times, read_steps
@@ -51,7 +49,7 @@ def summary_of(path: str, recording: Recording) -> RankSummary:
     host = Events()
     host.reference_us = 0
     host.add(
-        [TraceEvent("cpu_op", n, 0, s, e - s) for n, s, e in _rows(recording.host, origin)], b""
+        [TraceEvent("cpu_op", n, 0, s, e - s) for n, s, e in _rows(recording.host, origin)], []
     )
     steps, _, _ = read_steps(host, lambda times: times / 1000)
     names, sizes = _group_names(recording), _group_sizes(recording)
@@ -59,11 +57,11 @@ def summary_of(path: str, recording: Recording) -> RankSummary:
     steps = sorted(steps or _device_steps(recording, calls, origin), key=lambda step: step.start)
     _number_steps(calls, steps)
 
-    notes = list(recording.notes)
+    table, notes = CallTable.of(calls), list(recording.notes)
     source: Literal["kernels", "totals"] | None = "kernels" if tasks.names else None
     compute = union(*_micros(tasks, origin))
     if source is None and recording.totals and calls:
-        source, compute = "totals", _spread(recording.totals, steps, calls)
+        source, compute = "totals", _spread(recording.totals, steps, table)
         notes.append(ONLY_TOTALS)
     if not recording.least_world_size and not sizes and calls:
         notes.append("the profile does not say how many ranks the job has: some may be missing")
@@ -81,7 +79,7 @@ def summary_of(path: str, recording: Recording) -> RankSummary:
         groups={names[key]: ranks for key, (_, ranks) in recording.groups.items()},
         group_descriptions={names[key]: role for key, (role, _) in recording.groups.items()},
         steps=steps,
-        collectives=calls,
+        collectives=table,
         compute=compute,
         compute_source=source,
         phases={name: times / 1000 for name, times in phase_times(host).items()},
@@ -220,10 +218,10 @@ def _number_steps(calls: list[Call], steps: list[StepSpan]) -> None:
 
 
 def _spread(
-    totals: dict[int | None, StepTotals], steps: list[StepSpan], calls: list[Call]
+    totals: dict[int | None, StepTotals], steps: list[StepSpan], calls: CallTable
 ) -> Intervals:
     """Intervals of the right total length beside each step's calls, and between them."""
-    communication = union(*extents(calls).T)
+    communication = union(*calls.extents().T)
     bounds = {step.number: (step.start, step.end) for step in steps if step.number in totals}
     last, parts = float(communication[-1, 1]) if len(communication) else 0.0, [no_intervals()]
     for number, own in totals.items():

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ...summary import POINT_TO_POINT, Call, Transfer
+from ...call_table import Call, Transfer
+from ...summary import POINT_TO_POINT
 from .arguments import count, counts, label, size_in_bytes
 from .events import EventMark
 from .job import JobInfo

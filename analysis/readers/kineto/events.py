@@ -6,6 +6,7 @@ import struct
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from decimal import Decimal
+from functools import partial
 from itertools import repeat
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
@@ -60,11 +61,13 @@ class EventMark(NamedTuple):
 
 
 class _Memo(dict[Any, int]):
-    def __init__(self, compute: Callable[[Any], int]) -> None:
+    """Without `compute`, it numbers the keys from 0."""
+
+    def __init__(self, compute: Callable[[Any], int] | None = None) -> None:
         self._compute = compute
 
     def __missing__(self, key: Hashable) -> int:
-        self[key] = self._compute(key)
+        self[key] = self._compute(key) if self._compute else len(self)
         return self[key]
 
     def of(self, keys: Iterable[Hashable]) -> Ints:
@@ -90,22 +93,36 @@ class Events:
         )
         self.longest: dict[Role, Longest] = defaultdict(Longest)
         self.foreign: set[str] = set()  # Some of the categories that we cannot read.
-        self.kernel_names = _Memo(lambda _: len(self.kernel_names))
+        self.kernel_names = _Memo()
         self._unfamiliar: list[tuple[NDArray[np.int32], Floats, Floats]] = []  # Names and times.
-        self.threads = _Memo(lambda _: len(self.threads))
-        self._rows: dict[Role, list[Rows]] = defaultdict(list)
+        self.threads = _Memo()
+        # Each grows as one piece. Many small ones would leave the heap full of holes.
+        self._rows: dict[Role, bytearray] = defaultdict(bytearray)
+        self._sorted: dict[Role, Rows] = {}
         self._roles = _Memo(lambda key: int(role_of(*key)))
-        self._marks = _Memo(self._new_mark)
+        # No memo refers back to this object, so its arrays go as soon as it does.
+        self._marks = _Memo(partial(_new_mark, self.marks))
 
     def rows(self, role: Role) -> Rows:
-        """The events of a role that are kept one by one, by start and outermost first."""
-        rows = np.concatenate([np.empty(0, ROW), *self._rows[role]])
-        rows = rows[np.lexsort((rows["id"], -rows["end"], rows["start"]))]
-        self._rows[role] = [rows]
-        return rows
+        """The events of a role that are kept one by one, by start and outermost first.
+
+        Ask for them once all events have been added.
+        """
+        if role not in self._sorted:
+            self._sorted[role] = rows = np.frombuffer(self._rows[role], ROW)
+            order = np.lexsort((rows["id"], -rows["end"], rows["start"]))
+            for name in ROW.names or ():
+                rows[name] = rows[name][order]
+        return self._sorted[role]
+
+    def column(self, rows: Rows, value: Callable[[EventMark], object], dtype: Any) -> NDArray[Any]:
+        """For each row, a value that depends only on its name and arguments."""
+        marks = sorted(set(rows["mark"].tolist()))
+        values = np.array([value(self.marks[mark]) for mark in marks], dtype)
+        return values[np.searchsorted(marks, rows["mark"])]
 
     def has(self, role: Role) -> bool:
-        return bool(self._rows[role]) and any(map(len, self._rows[role]))
+        return bool(self._rows[role])
 
     def unfamiliar_kernels(self) -> dict[str, Intervals]:
         """The starts and ends of each name's kernels, by start."""
@@ -116,12 +133,13 @@ class Events:
         parts = split_by(np.argsort(starts, kind="stable"), codes)
         return {names[codes[rows[0]]]: times[rows] for rows in parts}
 
-    def add(self, events: list[TraceEvent], text: bytes) -> None:
+    def add(self, events: list[TraceEvent], texts: list[bytes]) -> None:
+        """`texts` are the arrays from which the events were decoded."""
         self.count += len(events)
         if len(self._roles) > _REMEMBERED_NAMES:
             self._roles.clear()
         roles = self._roles.of(map(attrgetter("cat", "name"), events))
-        start, end = self._times(events, text, roles)
+        start, end = self._times(events, texts, roles)
         for role in map(Role, np.bincount(roles).nonzero()[0].tolist()):
             if role is Role.IGNORED:
                 continue
@@ -146,7 +164,9 @@ class Events:
             elif role is not Role.BLOCKED:
                 self.longest[role].add(start[at], end[at], at, lambda index: events[index].name)
 
-    def _times(self, events: list[TraceEvent], text: bytes, roles: Ints) -> tuple[Floats, Floats]:
+    def _times(
+        self, events: list[TraceEvent], texts: list[bytes], roles: Ints
+    ) -> tuple[Floats, Floats]:
         """Starts and ends. Events without times lose their role."""
         ts = _floats([event.ts for event in events])
         dur = _floats([event.dur for event in events])
@@ -160,8 +180,10 @@ class Events:
             roles[~usable] = dur[~usable] = 0
             ts[~usable] = reference
         start = ts - reference
-        if abs(reference) > _EXACT_BELOW_US and _DECIMALS.search(text, 0, 1 << 14):
-            exact = _decode_starts(text)
+        if abs(reference) > _EXACT_BELOW_US and any(
+            _DECIMALS.search(text, 0, 1 << 12) for text in texts
+        ):
+            exact = [each for text in texts for each in _decode_starts(text)]
             for index in roles.nonzero()[0].tolist():
                 start[index] = exact[index].ts - reference
         start = np.rint(start * 1000)
@@ -185,13 +207,13 @@ class Events:
                     own.finished = False
             names = [event.name for event in events]
             rows["mark"] = self._marks.of(zip(repeat(int(role)), names, map(_encode, arguments)))
-        self._rows[role].append(rows)
+        self._rows[role] += rows.tobytes()
 
-    def _new_mark(self, key: tuple[int, str, bytes]) -> int:
-        role, name, encoded = key
-        arguments = msgspec.json.decode(encoded, type=Arguments)
-        self.marks.append(EventMark(Role(role), name, arguments))
-        return len(self.marks) - 1
+
+def _new_mark(marks: list[EventMark], key: tuple[int, str, bytes]) -> int:
+    role, name, encoded = key
+    marks.append(EventMark(Role(role), name, msgspec.json.decode(encoded, type=Arguments)))
+    return len(marks) - 1
 
 
 def _decode_each(kind: type[T], array: bytes, texts: list[msgspec.Raw]) -> list[T]:

@@ -5,90 +5,124 @@ annotation of a call near the end of a trace can be missing. So an annotation is
 with a call of its own operation and size that came before it.
 """
 
-from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any, NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
-from ....common.grouping import group_by
-from ...summary import POINT_TO_POINT, Call
+from ...arrays import labels, least_by, split_by, sum_by
+from ...call_table import UNKNOWN, Call, CallTable, number_or_unknown
+from ...intervals import Ints
+from ...summary import POINT_TO_POINT
 from .describe import describe
-from .events import EventMark, Events
+from .events import EventMark, Events, Rows
 from .job import JobInfo
-from .kernels import ToMicroseconds, enclosing, timed_marks
+from .kernels import ToMicroseconds, enclosing
 from .names import Role, operation_in
 
 _WORKERS_PER_GROUP = 2
 _LIST_REDUCE_SCATTER = "c10d::reduce_scatter_"
 
 
-@dataclass(eq=False, slots=True)
-class _Request:
-    mark: int
-    start: float
-    end: float
-    operation: str  # What gloo runs for it: a reduce_scatter is an all_reduce.
+class _Facts(NamedTuple):
+    operation: str  # What gloo runs: a reduce_scatter is an all_reduce.
     elements: int | None
-    blocks: bool
-    has_parts: bool  # Whether gloo may run it as several annotations.
+    blocks: bool = False
+    has_parts: bool = False  # Whether gloo may run the call as several annotations.
 
 
-@dataclass(eq=False, slots=True)
+class _Requests(NamedTuple):
+    """The calls of one operation and size, as columns."""
+
+    start: Sequence[float]
+    blocks: Sequence[int]
+    has_parts: Sequence[int]
+
+
+@dataclass
 class _Work:
-    mark: int
-    start: float
-    end: float
+    """Stands for all annotations that are alike, and whose calls are."""
+
+    marks: tuple[int, ...]
     lane: str
-    operation: str
-    elements: int | None
     group: str | None
-    sequence: int | None
-    call: _Request | None = None
+    is_queued: bool
 
 
-def gloo_collectives(events: Events, job: JobInfo, micros: ToMicroseconds) -> list[Call]:
-    annotations, rows = events.rows(Role.GLOO), events.rows(Role.CALL)
-    if not len(annotations):
-        return []
+def gloo_collectives(events: Events, job: JobInfo, micros: ToMicroseconds) -> CallTable:
+    works, calls = events.rows(Role.GLOO), events.rows(Role.CALL)
+    if not len(works):
+        return CallTable.of()
     marks, lanes = events.marks, list(map(str, events.threads))
-    call_facts = cache(lambda mark: _call_facts(marks[mark]))
-    work_facts = cache(lambda i: (operation_in(marks[i].name), marks[i].arguments.elements()))
-    calls = [_Request(i, start, end, *call_facts(i)) for i, start, end in timed_marks(rows, micros)]
-    works = [
-        _Work(*row, lanes[thread], *work_facts(row[0]), *job.recorded.get(key, (None, None)))
-        for row, thread, key in zip(
-            timed_marks(annotations, micros),
-            annotations["thread"].tolist(),
-            annotations["id"].tolist(),
-            strict=True,
+    groups, group, sequence = _recorded(works, job)
+    direct = events.column(works, lambda mark: operation_in(mark.name) in POINT_TO_POINT, bool)
+    # Sends and receives, also those of a monitored barrier, start inside their call.
+    call = np.full(len(works), UNKNOWN)
+    call[direct] = enclosing(calls, works["thread"][direct], works["start"][direct])
+    for requests, own in _alike(events, np.flatnonzero(~direct)):
+        own = _in_recorded_order(own, group, sequence)
+        found = _pair(events, calls[requests], works[own], micros)
+        call[own] = np.append(requests, UNKNOWN)[found]
+
+    call_mark = np.append(calls["mark"], UNKNOWN)[call]
+    kind = labels(works["mark"], call_mark, works["thread"], group)
+    last = least_by(kind, -works["start"])
+    samples = [
+        _Work(
+            tuple(int(each) for each in (works["mark"][row], call_mark[row]) if each >= 0),
+            lanes[works["thread"][row]],
+            groups[group[row]],
+            not direct[row],
         )
+        for row in last.tolist()
     ]
 
-    # Sends and receives, also those of a monitored barrier, start inside their call.
-    inside = enclosing(rows, annotations["thread"], annotations["start"]).tolist()
-    for work, index in zip(works, inside, strict=True):
-        if work.operation in POINT_TO_POINT and index >= 0:
-            work.call = calls[index]
-    queued = [work for work in works if work.operation not in POINT_TO_POINT]
-    nccl = events.rows(Role.NCCL)
-    on_gpu = set(enclosing(rows, nccl["thread"], nccl["start"]).tolist())
-    _pair([call for index, call in enumerate(calls) if index not in on_gpu], queued)
-
     @cache
-    def describe_once(group: str | None, *indices: int) -> Call:
+    def describe_once(group: str | None, indices: tuple[int, ...]) -> Call:
         return describe([marks[index] for index in indices], "gloo", job, group)
 
     def described(work: _Work) -> Call:
-        return describe_once(work.group, work.mark, *([work.call.mark] if work.call else []))
+        return describe_once(work.group, work.marks)
 
-    _infer_groups(queued, job, described)
-    by_call = group_by(works, lambda work: work.call or work).values()
-    return [_collective(parts, described(parts[0]), marks) for parts in by_call]
+    in_order = [samples[at] for at in np.argsort(last).tolist()]
+    _infer_groups([work for work in in_order if work.is_queued], job, described)
+    kinds = [
+        replace(described(work), lane=work.lane, finished=finished)
+        for work in samples
+        for finished in (True, False)
+    ]
+
+    # The annotations of one call are one collective.
+    whole = labels(np.where(call >= 0, call, len(calls) + np.arange(len(works))))
+    first = least_by(whole, works["start"])
+    cut_short = events.column(works, lambda mark: mark.arguments.finished is False, np.int64)
+    table = CallTable.timed(
+        kinds,
+        2 * kind[first] + (sum_by(whole, cut_short) > 0),
+        micros(works["start"][first]),
+        micros(works["end"][least_by(whole, -works["end"])]),
+    )
+    table.rows["issued"] = micros(np.append(calls["start"], np.nan)[call[first]])
+    sequence[direct] = UNKNOWN
+    table.rows["sequence"] = sequence[least_by(whole, np.where(sequence < 0, np.inf, sequence))]
+    return table
 
 
-def _call_facts(mark: EventMark) -> tuple[str, int | None, bool, bool]:
+def _recorded(works: Rows, job: JobInfo) -> tuple[list[str | None], Ints, Ints]:
+    """What our own profiler noted: the groups, and each annotation's group and sequence number."""
+    groups: dict[str | None, int] = {None: 0}
+    group, sequence = np.zeros(len(works), np.int64), np.full(len(works), UNKNOWN)
+    for row, key in enumerate(works["id"].tolist() if job.recorded else ()):
+        name, number = job.recorded.get(key, (None, None))
+        group[row], sequence[row] = groups.setdefault(name, len(groups)), number_or_unknown(number)
+    return list(groups), group, sequence
+
+
+def _call_facts(mark: EventMark) -> _Facts:
     operation, arguments = operation_in(mark.name), mark.arguments
     elements = arguments.elements(0)
     if operation in ("all_gather", "gather", "all_to_all", "reduce_scatter"):
@@ -102,7 +136,7 @@ def _call_facts(mark: EventMark) -> tuple[str, int | None, bool, bool]:
     elif operation in ("barrier", "scatter"):
         operation, elements = ("none" if "monitored" in mark.name else operation), None
     blocks = isinstance(arguments.values, list) and "False" in arguments.values  # async_op=False
-    return operation, elements, blocks, has_parts
+    return _Facts(operation, elements, blocks, has_parts)
 
 
 def _infer_groups(works: list[_Work], job: JobInfo, described: Callable[[_Work], Call]) -> None:
@@ -123,75 +157,82 @@ def _infer_groups(works: list[_Work], job: JobInfo, described: Callable[[_Work],
         work.group = work.group or (earliest[work.lane] if certain else known.get(work.lane))
 
 
-def _pair(calls: list[_Request], works: list[_Work]) -> None:
+def _work_facts(mark: EventMark) -> _Facts:
+    return _Facts(operation_in(mark.name), mark.arguments.elements())
+
+
+def _alike(events: Events, queued: Ints) -> list[tuple[Ints, Ints]]:
+    """For each operation and size, the places of its calls and of its annotations."""
+    works, calls, nccl = map(events.rows, (Role.GLOO, Role.CALL, Role.NCCL))
+    on_host = np.ones(len(calls) + 1, bool)
+    on_host[enclosing(calls, nccl["thread"], nccl["start"])] = False
+    asked = np.flatnonzero(on_host[:-1])
+    facts = {
+        mark: facts_of(events.marks[mark])
+        for marks, facts_of in ((calls["mark"][asked], _call_facts), (works["mark"], _work_facts))
+        for mark in np.flatnonzero(np.bincount(marks)).tolist()
+    }
     # Sizes tell the calls of an operation apart only if both sides always have them.
-    unsized = {each.operation for side in (calls, works) for each in side if each.elements is None}
+    unsized = {each.operation for each in facts.values() if each.elements is None}
+    kinds: dict[tuple[str, int | None], int] = {}
+    kind = np.zeros(len(events.marks), np.int64)
+    for mark, (operation, elements, *_) in facts.items():
+        key = operation, None if operation in unsized else elements
+        kind[mark] = kinds.setdefault(key, len(kinds))
+    of_call, of_work = kind[calls["mark"]], kind[works["mark"]]
+    requests = {of_call[rows[0]]: rows for rows in split_by(asked, of_call)}
+    return [(requests.get(of_work[own[0]], asked[:0]), own) for own in split_by(queued, of_work)]
 
-    def kind(each: _Request | _Work) -> tuple[str, int | None]:
-        return each.operation, None if each.operation in unsized else each.elements
 
-    calls_by_kind = group_by(calls, kind)
-    for key, alike in group_by(works, kind).items():
-        _pair_alike(calls_by_kind[key], _in_recorded_order(alike))
-
-
-def _in_recorded_order(works: list[_Work]) -> list[_Work]:
+def _in_recorded_order(works: Ints, group: Ints, sequence: Ints) -> Ints:
     """Keep each group's places in the list, but fill them by sequence number."""
-    known = (work for work in works if work.sequence is not None)
-    numbered = group_by(sorted(known, key=lambda w: -(w.sequence or 0)), lambda work: work.group)
-    return [work if work.sequence is None else numbered[work.group].pop() for work in works]
+    ordered, numbers = works.copy(), sequence[works]
+    for places in split_by(np.flatnonzero(numbers >= 0), group[works]):
+        ordered[places] = works[places[np.argsort(numbers[places], kind="stable")]]
+    return ordered
 
 
-def _pair_alike(calls: list[_Request], works: list[_Work]) -> None:
-    """First come, first served; but pass over calls whose annotation is evidently missing."""
-    starts = [call.start for call in calls]
-    issued = [bisect_right(starts, work.start) for work in works]  # Calls made before each.
+def _pair(events: Events, requests: Rows, works: Rows, micros: ToMicroseconds) -> Ints:
+    """Each work's call, or UNKNOWN.
+
+    First come, first served; but pass over calls whose annotation is evidently missing.
+    """
+    asked, starts = micros(requests["start"]), micros(works["start"])
+    in_parts = events.column(requests, lambda mark: _call_facts(mark).has_parts, bool)
+    blocks = events.column(requests, lambda mark: _call_facts(mark).blocks, bool)
+    calls = _Requests(_items(asked), _items(blocks), _items(in_parts))
+    issued, place = np.searchsorted(asked, starts, "right"), np.arange(len(works))
     # Find the latest call that a work can take and still leave one for each later work.
-    latest, bound = [], len(calls)
-    for count in reversed(issued):
-        bound = min(bound, count) - 1
-        latest.append(bound)
-    latest.reverse()
+    latest = np.minimum.accumulate((issued - place)[::-1])[::-1] + place - 1
 
-    in_parts = sum(call.has_parts for call in calls)
-    usual_parts = (len(works) - len(calls)) / max(in_parts, 1) + 1
-    waiting, parts, idle_since = 0, 0, float("-inf")
-    for work, count, last in zip(works, issued, latest, strict=True):
-        previous = calls[waiting - 1] if waiting else None
+    usual_parts = round((len(works) - len(requests)) / max(int(in_parts.sum()), 1) + 1)
+    found, waiting, parts, idle_since = np.full(len(works), UNKNOWN), 0, 0, float("-inf")
+    columns = map(_items, (starts, micros(works["end"]), issued, latest))
+    for row, (start, end, count, last) in enumerate(zip(*columns, strict=True)):
         if (
-            previous
-            and previous.has_parts
+            waiting
+            and calls.has_parts[waiting - 1]
             and (
                 waiting >= count  # The next call has not been made.
-                or (parts < round(usual_parts) and idle_since > calls[waiting].start)
+                or (parts < usual_parts and idle_since > calls.start[waiting])
             )
         ):
-            work.call = previous
-            parts += 1
+            found[row], parts = waiting - 1, parts + 1
         elif waiting < count:
-            while waiting < last and _was_missed(calls, waiting, work, idle_since):
+            while waiting < last and _was_missed(calls, waiting, start, idle_since):
                 waiting += 1
-            work.call = calls[waiting]
-            waiting, parts = waiting + 1, 1
-        idle_since = max(idle_since, work.end)
+            found[row], waiting, parts = waiting, waiting + 1, 1
+        idle_since = max(idle_since, end)
+    return found
 
 
-def _was_missed(calls: list[_Request], waiting: int, work: _Work, idle_since: float) -> bool:
-    """Whether `work`, which started after the next two calls, belongs to the later one."""
-    call, following = calls[waiting : waiting + 2]
-    ignored_for = following.start - max(call.start, idle_since)
-    return call.blocks or ignored_for > max(1000.0, 10 * (work.start - following.start))
+def _items(column: NDArray[Any]) -> Sequence[Any]:
+    """As quick to index as a list, without an object for each item."""
+    return column.data
 
 
-def _collective(parts: list[_Work], description: Call, marks: list[EventMark]) -> Call:
-    first = parts[0]
-    numbers = [part.sequence for part in parts if part.sequence is not None]
-    return replace(
-        description,
-        start=first.start,
-        end=max(part.end for part in parts),
-        issued=first.call.start if first.call else None,
-        sequence=None if description.operation in POINT_TO_POINT else min(numbers, default=None),
-        lane=first.lane,
-        finished=all(marks[part.mark].arguments.finished is not False for part in parts),
-    )
+def _was_missed(calls: _Requests, waiting: int, start: float, idle_since: float) -> bool:
+    """Whether a work that started after the next two calls belongs to the later one."""
+    following = calls.start[waiting + 1]
+    ignored_for = following - max(calls.start[waiting], idle_since)
+    return bool(calls.blocks[waiting]) or ignored_for > max(1000.0, 10 * (start - following))

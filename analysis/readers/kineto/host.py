@@ -5,7 +5,7 @@ import numpy as np
 from ...intervals import Floats, Intervals, join, no_intervals, subtract, union
 from ...summary import StepSpan
 from .events import Events
-from .kernels import ToMicroseconds, timed_marks
+from .kernels import ToMicroseconds
 from .names import LEFT_OUT, PHASES, STEP_NAME, Role
 
 _ON_CALLING_THREAD = ("gloo:send", "gloo:recv")
@@ -14,11 +14,12 @@ _ON_CALLING_THREAD = ("gloo:send", "gloo:recv")
 def operator_time(events: Events) -> Intervals:
     """Time in operators, apart from gloo's own copying and from waiting for collectives."""
     calls, gloo = events.rows(Role.CALL), events.rows(Role.GLOO)
-    queued = [not events.marks[i].name.startswith(_ON_CALLING_THREAD) for i in gloo["mark"]]
+    queued = events.column(gloo, lambda mark: not mark.name.startswith(_ON_CALLING_THREAD), bool)
     workers = set(gloo["thread"][queued].tolist()) - set(calls["thread"].tolist())
-    busy = [own.merged() for thread, own in events.operators.items() if thread not in workers]
+    threads = events.operators.keys() - workers
+    busy = join(no_intervals(), *(events.operators.pop(thread).merged() for thread in threads))
     waits = join(union(calls["start"], calls["end"]), events.stretches[Role.BLOCKED].merged())
-    return subtract(join(no_intervals(), *busy), waits)
+    return subtract(busy, waits)
 
 
 def phase_times(events: Events) -> dict[str, Intervals]:
@@ -49,7 +50,9 @@ def read_steps(events: Events, micros: ToMicroseconds) -> tuple[list[StepSpan], 
     """The steps, what our profiler left out, and the start of what it recorded after them."""
     steps: dict[int, StepSpan] = {}
     gaps, leftover = [], float("inf")
-    for mark, start, end in timed_marks(events.rows(Role.STEP), micros):
+    rows = events.rows(Role.STEP)
+    times = (micros(rows[column]).tolist() for column in ("start", "end"))
+    for mark, start, end in zip(rows["mark"].tolist(), *times, strict=True):
         if match := STEP_NAME.match(events.marks[mark].name):
             step = steps.setdefault(int(match[1]), StepSpan(int(match[1]), start, end))
             step.end = max(step.end, end)

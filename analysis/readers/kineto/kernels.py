@@ -8,8 +8,10 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from ...arrays import labels, least_by
+from ...call_table import UNKNOWN, Call, CallTable
 from ...intervals import Floats
-from ...summary import POINT_TO_POINT, Call
+from ...summary import POINT_TO_POINT
 from .describe import combine, describe
 from .events import Events, Rows
 from .job import JobInfo
@@ -19,12 +21,6 @@ Indices = NDArray[np.intp]
 ToMicroseconds = Callable[[Floats], Floats]
 
 _AROUND_A_LAUNCH = (Role.PARAMETERS, Role.NCCL, Role.CALL)
-
-
-def timed_marks(rows: Rows, micros: ToMicroseconds) -> list[tuple[int, float, float]]:
-    """Each row's mark, start and end."""
-    times = (micros(rows[column]).tolist() for column in ("start", "end"))
-    return list(zip(rows["mark"].tolist(), *times, strict=True))
 
 
 def launches_of(kernels: Rows, launches: Rows) -> Indices:
@@ -59,19 +55,19 @@ def enclosing(outer: Rows, threads: NDArray[np.int32], times: Floats) -> Indices
     return found
 
 
-def kernel_collectives(events: Events, job: JobInfo, micros: ToMicroseconds) -> list[Call]:
+def kernel_collectives(events: Events, job: JobInfo, micros: ToMicroseconds) -> CallTable:
     """One collective for each communication kernel, in the order of their starts."""
     kernels, launches = events.rows(Role.COLLECTIVE_KERNEL), events.rows(Role.LAUNCH)
     if not len(kernels):
-        return []
+        return CallTable.of()
     launch = launches_of(kernels, launches)
     linked = launch >= 0
     threads, launched = _take(launches, "thread", launch), _take(launches, "start", launch)
 
-    marks, sequence = [kernels["mark"].tolist()], kernels["seq"]
+    marks, sequence = [kernels["mark"]], kernels["seq"]
     hosts = {role: events.rows(role) for role in _AROUND_A_LAUNCH}
     around = {role: enclosing(rows, threads, launched) for role, rows in hosts.items()}
-    marks += [_take(hosts[role], "mark", found).tolist() for role, found in around.items()]
+    marks += [_take(hosts[role], "mark", found) for role, found in around.items()]
     from_host = _take(hosts[Role.PARAMETERS], "seq", around[Role.PARAMETERS])
     sequence = np.where(sequence >= 0, sequence, from_host)
 
@@ -80,31 +76,33 @@ def kernel_collectives(events: Events, job: JobInfo, micros: ToMicroseconds) -> 
         own = [events.marks[index] for index in indices if index >= 0]
         return describe(own, backend or kernel_backend(own[0].name) or "nccl", job)
 
-    collectives = [replace(described(None, *indices)) for indices in zip(*marks, strict=True)]
-    unknown = [i for i in linked.nonzero()[0].tolist() if collectives[i].operation == "unknown"]
-    for index, batch in _batches(unknown, hosts, around, threads, launched).items():
-        parts = [described("nccl", *indices) for indices in batch]
-        if parts := [part for part in parts if part.operation != "unknown"]:
-            collectives[index] = replace(combine(collectives[index], parts))
-
     lanes = [str(thread).removeprefix("stream ") for thread in events.threads]
-    for collective, start, end, issued, has_launch, lane, number in zip(
-        collectives,
-        micros(kernels["start"]).tolist(),
-        micros(kernels["end"]).tolist(),
-        micros(launched).tolist(),
-        linked.tolist(),
-        kernels["thread"].tolist(),
-        sequence.tolist(),
-        strict=True,
-    ):
-        collective.start, collective.end, collective.lane = start, end, lanes[lane]
-        if has_launch:
-            collective.issued = issued
-        # NCCL counts sends and receives apart, and not alike on the two ends.
-        if number >= 0 and collective.operation not in POINT_TO_POINT:
-            collective.sequence = number
-    return collectives
+    kind = labels(*marks, kernels["thread"])
+    first = least_by(kind, kernels["start"])
+    kinds = [Call("unknown", 0.0, 0.0)] * len(first)
+    for row in np.sort(first).tolist():  # An earlier kernel can tell of a later one's group.
+        own = described(None, *(int(column[row]) for column in marks))
+        kinds[kind[row]] = replace(own, lane=lanes[kernels["thread"][row]])
+    unknown = np.array([each.operation == "unknown" for each in kinds])[kind] & linked
+
+    @cache
+    def together(own: int, batch: tuple[tuple[int, ...], ...]) -> int:
+        parts = [described("nccl", *indices) for indices in batch]
+        if not (parts := [part for part in parts if part.operation != "unknown"]):
+            return own
+        kinds.append(replace(combine(kinds[own], parts), lane=kinds[own].lane))
+        return len(kinds) - 1
+
+    wanted = unknown.nonzero()[0].tolist()
+    for row, batch in _batches(wanted, hosts, around, threads, launched).items():
+        kind[row] = together(int(kind[row]), tuple(batch))
+
+    calls = CallTable.timed(kinds, kind, micros(kernels["start"]), micros(kernels["end"]))
+    calls.rows["issued"][linked] = micros(launched[linked])
+    # NCCL counts sends and receives apart, and not alike on the two ends.
+    paired = calls.column(lambda call: call.operation in POINT_TO_POINT, bool)
+    calls.rows["sequence"] = np.where(paired, UNKNOWN, sequence)
+    return calls
 
 
 def _batches(

@@ -1,28 +1,29 @@
 """Read one trace and reduce it to a RankSummary."""
 
 import re
-from bisect import bisect_right
 from collections import Counter, defaultdict
 from contextlib import closing
 from functools import partial
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from ....common.errors import InputError
+from ...arrays import split_by
+from ...call_table import UNKNOWN, CallTable
 from ...intervals import Floats, Intervals, intersect, join, no_intervals
 from ...summary import (
     LEAST_TELLING_KERNELS,
-    Call,
     Device,
     NamedSpan,
     RankSummary,
     SpanKind,
     StepSpan,
 )
-from ..source import CUT_OFF
-from .events import BAD_TIMES, Events, decode_events
+from .. import source
+from .events import BAD_TIMES, Events, TraceEvent, decode_events
 from .gloo import gloo_collectives
 from .host import after_closure, operator_time, phase_times, read_steps
 from .job import JobInfo
@@ -33,6 +34,7 @@ from .skim import Skimmer
 from .stream import LOST_EVENTS, TraceStream
 
 _KEPT_ONE_BY_ONE = (Role.STEP, Role.COLLECTIVE_KERNEL, Role.CALL, Role.NCCL, Role.GLOO)
+_CHUNKS_IN_A_BATCH = 2  # With fewer events at a time, numpy's calls cost more than its work.
 _KNOWN_BACKEND = re.compile("gloo|mpi|ucc|nccl|fake|undefined")
 _SPAN_KINDS: dict[Role, SpanKind] = {Role.KERNEL: "compute", Role.MEMORY: "memory"}
 
@@ -48,7 +50,9 @@ def summarize(path: str) -> list[RankSummary]:
         if events is None:
             return _summarize_merged(path)
     if not events.count:
-        cause = "is cut off before its first event" if events.notes[CUT_OFF] else "has no events"
+        cause = (
+            "is cut off before its first event" if events.notes[source.CUT_OFF] else "has no events"
+        )
         raise InputError(f"{path}: the trace {cause}")
     return [_summary_of(path, events, keys)]
 
@@ -58,14 +62,20 @@ def _read(path: str, *, everything: bool) -> tuple[Events | None, dict[str, Any]
 
     There are no events if the file merges several ranks.
     """
-    events = Events()
+    events, batch, texts = Events(), list[TraceEvent](), list[bytes]()
+    batch_bytes = _CHUNKS_IN_A_BATCH * source.CHUNK_BYTES
     with closing(TraceStream(path)) as stream:
         everything = everything or stream.keys.get("deviceProperties") == []
         skimmer = Skimmer(partial(skim_choice, everything=everything))
         for block, text in stream.blocks(decode_events, skimmer):
             if events.reference_us is None and names_ranks(text):
                 return None, {}, False
-            events.add(block, text)
+            batch += block
+            texts.append(text)
+            if sum(map(len, texts)) >= batch_bytes or events.reference_us is None:
+                events.add(batch, texts)
+                batch, texts = [], []
+    events.add(batch, texts)
     events.notes += stream.notes
     return events, stream.keys, skimmer.dropped_any and not everything
 
@@ -77,7 +87,7 @@ def _summarize_merged(path: str) -> list[RankSummary]:
         for _, block in stream.blocks(decode_events):
             for rank, own in sorter.split(decode_whole(block)):
                 text = msgspec.json.encode(own)
-                ranks[rank].add(decode_events(text), text)
+                ranks[rank].add(decode_events(text), [text])
     for events in ranks.values():
         events.notes += stream.notes
     return [replace(_summary_of(path, ranks[n], stream.keys), rank=n) for n in sorted(ranks)]
@@ -90,18 +100,11 @@ def _has_kernels(events: Events) -> bool:
 def _summary_of(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
     job = JobInfo(keys, path)
     device = _device(events, job)
-    source, compute = _compute(events, device)
-    unfamiliar = events.unfamiliar_kernels()
-    rare = [name for name, times in unfamiliar.items() if len(times) < LEAST_TELLING_KERNELS]
-    familiar = join(
-        compute, *map(unfamiliar.pop, list(unfamiliar) if job.world_size == 1 else rare)
-    )
-    in_question = join(no_intervals(), *unfamiliar.values())
-    compute, beside = join(familiar, in_question), intersect(familiar, in_question)
-    del familiar, in_question
+    computed_by, compute = _compute(events, device)
+    compute, unfamiliar, beside = _with_unfamiliar_kernels(compute, events, job)
     memory = events.stretches[Role.MEMORY].merged()
     phases = phase_times(events)
-    spans = _spans(events, with_operators=source != "kernels")
+    spans = _spans(events, with_operators=computed_by != "kernels")
 
     edges = [span.start for span in spans[:1]] + [span.end for span in spans]
     for intervals in (compute, memory, *phases.values()):
@@ -115,17 +118,19 @@ def _summary_of(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
         return (times - origin) / 1000
 
     steps, left_out, leftover = read_steps(events, micros)
-    collectives = kernel_collectives(events, job, micros) + gloo_collectives(events, job, micros)
+    collectives = CallTable.joined(
+        find(events, job, micros) for find in (kernel_collectives, gloo_collectives)
+    )
     unrecognised = _unrecognised(events, job, collectives, device)
     collectives = _in_issue_order(collectives, steps, leftover)
     for span in spans:
         span.start, span.end = (span.start - origin) / 1000, (span.end - origin) / 1000
     compute = micros(compute)
-    if job.metadata and steps and source != "kernels":
+    if job.metadata and steps and computed_by != "kernels":
         # Our profiler stays alive after its last step, for calls that are still open. One that
         # the job left open for steps on end says nothing about the time that it needed.
         late = steps[-1].end + max(step.end - step.start for step in steps)
-        collectives = [each for each in collectives if each.end <= late]
+        collectives = collectives.take(np.flatnonzero(collectives.rows["end"] <= late))
         compute = compute[compute[:, 0] < leftover]
     return RankSummary(
         path=path,
@@ -142,7 +147,7 @@ def _summary_of(path: str, events: Events, keys: dict[str, Any]) -> RankSummary:
         collectives=collectives,
         unrecognised=unrecognised,
         compute=compute,
-        compute_source=source,
+        compute_source=computed_by,
         device=device,
         unfamiliar_kernels={name: micros(times) for name, times in unfamiliar.items()},
         compute_beside_those=micros(beside),
@@ -183,6 +188,18 @@ def _compute(
     return "operators", operator_time(events)
 
 
+def _with_unfamiliar_kernels(
+    compute: Intervals, events: Events, job: JobInfo
+) -> tuple[Intervals, dict[str, Intervals], Intervals]:
+    """All compute, the kernels in it that may yet prove collectives, and what runs beside those."""
+    if not (kernels := events.unfamiliar_kernels()):
+        return compute, {}, no_intervals()
+    rare = [name for name, times in kernels.items() if len(times) < LEAST_TELLING_KERNELS]
+    certain = join(compute, *map(kernels.pop, list(kernels) if job.world_size == 1 else rare))
+    in_question = join(no_intervals(), *kernels.values())
+    return join(certain, in_question), kernels, intersect(certain, in_question)
+
+
 def _spans(events: Events, *, with_operators: bool) -> list[NamedSpan]:
     """The longest events, with their times still in nanoseconds."""
     spans: list[NamedSpan] = []
@@ -197,41 +214,35 @@ def _spans(events: Events, *, with_operators: bool) -> list[NamedSpan]:
     return sorted(spans, key=lambda span: (span.start, -span.end, span.name, span.kind))
 
 
-def _in_issue_order(collectives: list[Call], steps: list[StepSpan], leftover: float) -> list[Call]:
+def _in_issue_order(calls: CallTable, steps: list[StepSpan], leftover: float) -> CallTable:
     """Sort by issue and give each its step. One whose issue is missing keeps its place in line."""
-    collectives.sort(key=lambda collective: collective.start)
-    first_issued: dict[str, float] = {}
-    next_issue: dict[str, float] = {}
-    when = []
-    for collective in reversed(collectives):
-        if (time := collective.issued) is None:
-            time = min(collective.start, next_issue.get(collective.lane, collective.start))
-        else:
-            next_issue[collective.lane], first_issued[collective.lane] = time, collective.start
-        when.append(time)
-    when.reverse()
+    start, when = calls.rows["start"], calls.rows["issued"].copy()
+    by_start, from_before = np.argsort(start, kind="stable"), np.zeros(len(calls), bool)
+    for lane in split_by(by_start, calls.codes(lambda call: call.lane)[0]):
+        missing = np.isnan(when[lane])
+        known, following = lane[~missing], np.cumsum(~missing)[missing]
+        lane = lane[missing]
+        when[lane] = np.minimum(start[lane], np.append(when[known], np.inf)[following])
+        from_before[lane] = start[lane] < (start[known[0]] if len(known) else -1.0)
 
-    starts = [step.start for step in steps]
-    for collective, time in zip(collectives, when, strict=True):
-        from_before = collective.start < first_issued.get(collective.lane, -1.0)
-        index = bisect_right(starts, time)
-        if index and not from_before and time <= steps[index - 1].end:
-            collective.step = steps[index - 1].number
-    order = sorted(range(len(when)), key=when.__getitem__)
-    return [collectives[index] for index in order if when[index] < leftover]
+    place = np.searchsorted([step.start for step in steps], when, "right")
+    inside = ~from_before & (when <= np.array([-np.inf, *(step.end for step in steps)])[place])
+    calls.rows["step"] = np.array([UNKNOWN, *(step.number for step in steps)])[place * inside]
+    order = by_start[np.argsort(when[by_start], kind="stable")]
+    return calls.take(order[when[order] < leftover])
 
 
 def _unrecognised(
-    events: Events, job: JobInfo, collectives: list[Call], device: Device
+    events: Events, job: JobInfo, collectives: CallTable, device: Device
 ) -> str | None:
     if device == "unknown":
         sign = ", ".join(sorted(events.foreign)[:3]) or job.backend
         return f"the job ran on a device whose work stepwatch cannot read ({sign})"
     if job.world_size == 1:  # In a job of one rank, NCCL launches no kernels.
         return None
-    backends = {collective.backend for collective in collectives}
-    calls = Counter(events.marks[mark].name for mark in events.rows(Role.CALL)["mark"].tolist())
-    symmetric = sum(count for name, count in calls.items() if name.startswith("symm_mem::"))
+    backends = {collective.backend for collective in collectives.kinds}
+    calls = events.rows(Role.CALL)
+    symmetric = events.column(calls, lambda mark: mark.name.startswith("symm_mem::"), bool).sum()
     if (nccl := len(events.rows(Role.NCCL))) and "nccl" not in backends:
         if _has_kernels(events):
             return f"the kernels of its {nccl} NCCL calls were not recognised"
@@ -240,9 +251,9 @@ def _unrecognised(
         return f"the kernels of its {symmetric} symmetric memory calls were not recognised"
     if collectives:
         return None
-    if calls:
-        return f"the work behind its {calls.total()} collective calls was not recognised"
-    if job.world_size or len(events.rows(Role.PARAMETERS)):
+    if len(calls):
+        return f"the work behind its {len(calls)} collective calls was not recognised"
+    if job.world_size or events.has(Role.PARAMETERS):
         return "no collectives were recognised, though the trace is from a distributed job"
     return None
 

@@ -109,19 +109,19 @@ class TraceStream:
 
     def _read_head(self) -> bool:
         """Read up to the first event. Return whether the trace is a bare array."""
-        self._text = self._text.lstrip()
-        if starts_with_events(self._text):
-            self._text = self._text[1:]
+        first = _skip_separator(self._text, 0)  # Stripping would copy megabytes.
+        if bare := _BARE_EVENTS.match(self._text, first):
+            self._text = self._text[bare.start() + 1 :]
             return True
-        if not self._text and self._exhausted:
+        if first == len(self._text) and self._exhausted:
             raise InputError(f"{self._path}: the file is {'cut off' if self.notes else 'empty'}")
-        if not self._text.startswith(b"{"):
+        if not self._text.startswith(b"{", first):
             raise self._no_trace()
         while not (found := _EVENTS_KEY.search(self._text)):
             if self._exhausted:
                 raise self._no_trace()
             self._read_more('not a profiler trace, or what precedes "traceEvents"')
-        if not self._add_keys(self._text[: found.start()] + b'"traceEvents":null}'):
+        if not self._add_keys(self._text[first : found.start()] + b'"traceEvents":null}'):
             self.notes[LOST_KEYS] = 1
         self._text = self._text[found.end() :]
         return False
@@ -132,7 +132,7 @@ class TraceStream:
         except RecursionError:
             return self._too_deep()
         except DECODE_ERRORS as error:
-            if not self._text.startswith((b"{", b"[")):
+            if not self._text.lstrip().startswith((b"{", b"[")):
                 return InputError(f"{self._path}: not a profiler trace: it is not JSON")
             if self._exhausted:
                 cause = "cut off" if "truncated" in str(error) else "not valid JSON"

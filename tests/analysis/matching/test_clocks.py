@@ -4,8 +4,9 @@ import random
 
 import pytest
 
+from stepwatch.analysis.call_table import Call, CallTable
 from stepwatch.analysis.matching.match import match
-from stepwatch.analysis.summary import Call, RankSummary
+from stepwatch.analysis.summary import RankSummary
 from tests.analysis.synthetic import Job, pipeline, window_of
 
 
@@ -23,7 +24,8 @@ def test_short_calls_that_recur_regularly_get_their_true_offset(seed):
             for end in (each + scale * chance.uniform(0, 2) for each in ends)
         ]
         origin = round(1e12 + 1e3 * offsets[rank])
-        return RankSummary(rank=rank, collectives=calls, duration=ends[-1], origin_ns=origin)
+        table = CallTable.of(calls)
+        return RankSummary(rank=rank, collectives=table, duration=ends[-1], origin_ns=origin)
 
     matching = match([summary(rank) for rank in range(4)])
     assert list(matching.offsets.values()) == pytest.approx(offsets, abs=2 * scale)

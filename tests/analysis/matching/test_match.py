@@ -8,9 +8,10 @@ import pytest
 
 from stepwatch import analyze
 from stepwatch.analysis.analyze import analyze_summaries
+from stepwatch.analysis.call_table import Call, CallTable, Transfer
 from stepwatch.analysis.matching.match import match
 from stepwatch.analysis.readers.reader import summarize
-from stepwatch.analysis.summary import Call, RankSummary, StepSpan, Transfer
+from stepwatch.analysis.summary import RankSummary, StepSpan
 from tests.analysis.synthetic import (
     STYLES,
     Job,
@@ -142,7 +143,7 @@ def test_a_sender_that_leaves_early_is_not_the_transfer(style, tmp_path):
 
 
 def summary(rank, calls, world_size=2, **fields):
-    steps = [StepSpan(1, 0.0, 20_000.0)]
+    steps, calls = [StepSpan(1, 0.0, 20_000.0)], CallTable.of(calls)
     return RankSummary(
         rank=rank, world_size=world_size, collectives=calls, steps=steps, duration=2e4, **fields
     )

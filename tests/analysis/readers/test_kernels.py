@@ -1,6 +1,6 @@
 import pytest
 
-from stepwatch.analysis.summary import Call, Transfer
+from stepwatch.analysis.call_table import Call, Transfer
 from tests.analysis.readers.traces import (
     AUTOGRAD,
     annotation,

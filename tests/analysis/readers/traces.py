@@ -96,7 +96,11 @@ def read(events, keys=None):
 
 def essence(summary, *ignored):
     """All of a summary but its path and warnings, in a form that can be compared."""
-    fields = msgspec.to_builtins(summary, enc_hook=lambda array: array.tolist())
+    fields = msgspec.to_builtins(summary, enc_hook=_as_list)
     return {
         key: value for key, value in fields.items() if key not in ("path", "warnings", *ignored)
     }
+
+
+def _as_list(table):
+    return table.tolist() if hasattr(table, "tolist") else list(table)
