@@ -44,17 +44,16 @@ def feeder_in(calls: Sequence[PeerCall]) -> int | None:
 def find_equals(roles: Mapping[int, PipelineRole]) -> list[Equals]:
     """The ranks of one pipeline stage are equals, and without a pipeline all ranks are.
 
-    A stage on a single rank is the equal of others that hold the same parameters, unless it is the
-    last: that one also computes the loss.
+    A stage on a single rank is the equal of others that hold the same parameters. A last stage
+    with a costly loss has an output layer, and so is not.
     """
     stage_of = _stages(roles)
     by_stage = group_by(sorted(roles), stage_of.__getitem__)
-    last = max(by_stage)
 
     def kind(stage: int) -> tuple[str, int]:
         first, *replicas = by_stage[stage]
         parameters = roles[first].parameters
-        if replicas or stage == last or parameters is None:
+        if replicas or parameters is None:
             return "stage", stage
         return "parameters", parameters
 

@@ -11,7 +11,7 @@ from stepwatch.runtime.stragglers.layout import PipelineRole as Role
         ([Role(stage=at % 2) for at in range(4)], {(0,): [0, 2], (1,): [1, 3]}),
         ([Role(), Role(), Role(fed_by=0), Role(fed_by=1)], {(0,): [0, 1], (1,): [2, 3]}),
         ([Role(), Role(fed_by=0), Role(fed_by=1)], {(0,): [0], (1,): [1], (2,): [2]}),
-        ([Role(5), Role(5, fed_by=0), Role(5, fed_by=1)], {(0, 1): [0, 1], (2,): [2]}),
+        ([Role(5), Role(5, fed_by=0), Role(6, fed_by=1)], {(0, 1): [0, 1], (2,): [2]}),
         ([Role(fed_by=1), Role(fed_by=2), Role()], {(0,): [2], (1,): [1], (2,): [0]}),
         ([Role(), Role(fed_by=0), Role(fed_by=0)], {(0,): [0, 1, 2]}),
         ([Role(fed_by=1), Role(), Role()], {(0,): [0, 1, 2]}),

@@ -173,7 +173,8 @@ def test_a_straggler_and_a_heavier_stage_are_told_apart():
     [
         (1, 0, [7, 7, 7, 7], "STRAGGLER: rank 1, "),
         (1, 0, [7, 8, 7, 7], "IMBALANCE: stage 1, rank 1, works 200 ms against 100 ms"),
-        (3, 0, [7, 7, 7, 7], "IMBALANCE: stage 3, rank 3, "),
+        (3, 0, [7, 7, 7, 7], "STRAGGLER: rank 3, "),
+        (3, 0, [7, 7, 7, 8], "IMBALANCE: stage 3, rank 3, "),
         (3, 20, [1, 2, 3, 4], "STRAGGLER: rank 3, "),
     ],
 )
