@@ -37,7 +37,7 @@ from .whole_job import WholeJob
 _TICK_SECONDS = 0.5
 _HURRIED_TICK_SECONDS = 0.1  # Each turn of the exchange of step times waits for a tick.
 _SHORTEST_TICK_SECONDS = 0.01
-_OLDEST_FIGURES_SECONDS = 1.0
+_OLDEST_FIGURES_SECONDS = 2.0
 _ALERTS_KEPT = 20
 _RANKS_FILE_SECONDS = 2.0
 _RANKS_FILED_A_SECOND = 500
@@ -115,10 +115,14 @@ class MonitoredRun(Member):
         """The training thread asks, so those of the last moments are given again."""
         now = self.recorder.clock()
         if self.is_logging_rank and now >= self._figures_expire:
-            progress = self.read().progress
-            self._figures = logger_figures(progress, self.recorder.communication)
-            self._figures_expire = now + min(progress.elapsed_seconds / 4, _OLDEST_FIGURES_SECONDS)
+            self._keep_figures(self.read().progress, now)
         return dict(self._figures)
+
+    def _keep_figures(self, progress: Progress, now: float) -> None:
+        self._figures = logger_figures(progress, self.recorder.communication)
+        age = min(progress.elapsed_seconds / 4, _OLDEST_FIGURES_SECONDS)
+        # Where steps are long, each one's figures are its own.
+        self._figures_expire = now + age * ((progress.step_seconds or age) < age / 2)
 
     def send_first(self) -> None:
         """The training thread calls this once the plan is known, to say where the run begins."""
@@ -229,7 +233,8 @@ class MonitoredRun(Member):
             self._send(self.read().progress)
         if self.leads and (has_news or now - self._filed_at >= self._heartbeat_seconds):
             self._filed_at = now
-            self._file(self.read().progress)
+            self._file(progress := self.read().progress)
+            self._keep_figures(progress, now)  # Then the training thread need not work them out.
         pause = max(
             _RANKS_FILE_SECONDS, self._heartbeat_seconds, run.world_size / _RANKS_FILED_A_SECOND
         )

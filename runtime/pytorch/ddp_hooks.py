@@ -1,5 +1,6 @@
 """DDP waits inside its C++ reducer, where no call can be wrapped. Its timers are there too."""
 
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,17 +14,22 @@ from ..steps.recorder import Recorder
 from .communication import from_reducer
 from .stand_ins import around_calls, hook
 
-_READ_REDUCER_EVERY = 10
+_STEPS_BETWEEN_SAMPLES = 10
+_MOST_SECONDS_BETWEEN_READINGS = 1.0
 
 
 class DdpWatch:
     """Watches each DDP model that this thread calls, whether or not we were told of it."""
 
-    def __init__(self, recorder: Recorder, undo: ExitStack, on_forward: Callable[[], None]) -> None:
+    def __init__(
+        self, recorder: Recorder, undo: ExitStack, on_forward: Callable[[], None] | None
+    ) -> None:
         self._recorder, self._undo, self._on_forward = recorder, undo, on_forward
         self._thread = get_ident()
-        self._synced_calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._sampled: Any = None
+        self._adopted: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._to_read: Any = None
+        self._first_call: float | None = None
+        self._next_reading = 0.0
         wrapper = torch.nn.parallel.DistributedDataParallel
         around_calls(undo, wrapper, "_pre_forward", self._forward_begins, self._read_reducer)
 
@@ -31,27 +37,30 @@ class DdpWatch:
         # Not `ddp.training`: Lightning leaves the wrapper in eval mode after a validation.
         if get_ident() != self._thread or not torch.is_grad_enabled():
             return False
-        self._on_forward()
-        if (calls := self._synced_calls.get(ddp)) is None:
-            calls = self._synced_calls[ddp] = 0
+        if self._on_forward:
+            self._on_forward()
+        if id(ddp) not in self._adopted:
+            self._adopted[id(ddp)] = ddp
             self._adopt(ddp)
-        if not ddp.require_backward_grad_sync:
+        now = time.monotonic()
+        if now < self._next_reading or not ddp.require_backward_grad_sync:
             return False
-        calls = self._synced_calls[ddp] = calls + 1
-        # A sample is ready in the forward pass that follows it.
-        if calls <= _READ_REDUCER_EVERY or calls % _READ_REDUCER_EVERY == 1:
-            self._sampled = ddp
-        return self._sampled is not None
+        self._first_call = self._first_call or now
+        self._next_reading = now + min(
+            (now - self._first_call) / 10, _MOST_SECONDS_BETWEEN_READINGS
+        )
+        self._to_read = ddp  # This call makes the last sample ready.
+        return True
 
     def _adopt(self, ddp: Any) -> None:
         # DDP waits for its all-reduces in a callback that it queues after the last gradient. One
         # queued at any gradient runs just before it, where this rank's own backward work has ended.
         after_backward = torch.autograd.Variable._execution_engine.queue_callback
-        recorder = self._recorder
+        begin_wait, end_wait = self._recorder.begin_wait, self._recorder.end_wait
 
         def wait_for_reducer() -> None:
-            recorder.begin_wait()
-            after_backward(recorder.end_wait)
+            begin_wait()
+            after_backward(end_wait)
 
         at_gradient = hook(lambda gradient: after_backward(wait_for_reducer))
         trained = [parameter for parameter in ddp.parameters() if parameter.requires_grad]
@@ -59,10 +68,10 @@ class DdpWatch:
         for parameter in trained[:1] + (trained[1:][-1:] if may_skip_some else []):
             self._undo.callback(parameter.register_hook(at_gradient).remove)
         if ddp.device_type == "cpu":  # On a GPU each sample makes DDP wait, so its own rate stays.
-            ddp._set_ddp_runtime_logging_sample_rate(_READ_REDUCER_EVERY)
+            ddp._set_ddp_runtime_logging_sample_rate(_STEPS_BETWEEN_SAMPLES)
 
     def _read_reducer(self) -> None:
-        ddp, self._sampled = self._sampled, None
+        ddp, self._to_read = self._to_read, None
         if hasattr(ddp, "_get_ddp_logging_data"):
             record = ddp._get_ddp_logging_data()
             self._recorder.communication = from_reducer(record, ddp.device_type == "cpu")

@@ -62,7 +62,7 @@ def watch_model(
             for module in _called_modules(model):
                 marks.watch(module)
         if is_distributed:
-            DdpWatch(recorder, undo, marks.forward_begins if marks else lambda: None)
+            DdpWatch(recorder, undo, marks.forward_begins if marks else None)
     return undo.close
 
 
