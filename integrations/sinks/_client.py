@@ -24,6 +24,8 @@ class ClientSink(ABC, Generic[_Target]):
     pickling (a spawned rank is in none) and at each run's start, and the last one found counts.
     """
 
+    needs_its_process = True  # So the helper process does not call it after a kill.
+
     _module: ClassVar[str]
     _nowhere: ClassVar[str]
     _target: _Target | None = None

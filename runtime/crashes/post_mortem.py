@@ -121,6 +121,6 @@ def _deliver(finding: Finding, papers: Papers) -> None:
             last = decode(output.folder.read_bytes("progress.json"), Progress, "progress.json")
         said = finding.message, finding.train_step, finding.ranks, None
         number = last.alerts[-1].number + 1 if last.alerts else 1
-        alerts = (*last.alerts, Alert("crash", *said, number))
+        alerts = (Alert("crash", *said, number),)  # The sinks have had the earlier ones.
         workers = [SinkWorker(sink) for sink in pickle.loads(bytes.fromhex(papers["sinks"]))]
         finish(workers, replace(last, state="failed", eta_seconds=None, alerts=alerts))

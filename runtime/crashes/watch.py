@@ -12,7 +12,7 @@ import msgspec
 from ...common.polling import comes_true
 from ...common.worker import Worker
 from ...formats.stall_report import START_UP
-from ..progress.sink_worker import PercentSink, Sink
+from ..progress.sink_worker import Sink
 from ..ranks.link import Topic
 from ..run.output import Output
 from ..run.run import Run
@@ -48,11 +48,11 @@ class CrashWatch:
     ) -> None:
         self._run, self._output, self._stand_in = run, output, stand_in
         self._recorder, self._thread = rank.recorder, rank.process.training_thread
-        self._earlier = exception_of(self._thread)
+        self._earlier = exception_of(self._thread), getattr(sys, "last_value", None)
         folder = output.folder
         self._notice = CrashNotice.of_run(run.id, folder.root if folder.is_local else None)
         self._noticed: Crash | None = None
-        self._is_known = False
+        self._is_known = self._was_stalling = False
         self._next_look, self._readings = 0.0, run.link.readings
         self._box = BlackBox() if sys.platform == "linux" else None
         if self._box:
@@ -73,6 +73,7 @@ class CrashWatch:
 
     def tick(self, is_stalling: bool) -> None:
         position, now, run = self._recorder.position(), self._recorder.clock(), self._run
+        self._was_stalling = is_stalling
         if box := self._box:
             box.cells[IS_IN_A_STEP] = position.phase in STEP_PHASES
             box.cells[IS_STALLED] = is_stalling
@@ -88,11 +89,8 @@ class CrashWatch:
     def explain(self, is_terminated: Callable[[], bool]) -> None:
         """Call as a run ends badly, before it is concluded. It waits a few seconds at most."""
         run, error = self._run, exception_of(self._thread)
-        if (
-            error is self._earlier
-            or is_terminated()
-            or (error is not None and is_deliberate(error))
-        ):
+        is_earlier = any(error is each for each in self._earlier)
+        if error is None or is_earlier or is_terminated() or is_deliberate(error):
             error = None
         if self._is_known:
             return
@@ -203,7 +201,8 @@ class CrashWatch:
             for rank, status, age in link.posts(STALLS)
             if age > link.silent_after and status.state is not StallState.LEFT
         }
-        if link.is_sparing or len({status.host for status in silent.values()}) != 1:
+        # After a stall, the error is a timeout, and the verdict has named the rank already.
+        if link.is_sparing or self._was_stalling or len({s.host for s in silent.values()}) != 1:
             return None
         last = silent[min(silent)]
         return Crash(
@@ -224,5 +223,5 @@ class CrashWatch:
 def _for_the_helper(sinks: Sequence[Sink]) -> str:
     """Our own sinks that need nothing of the dead process. The user's code is not run there."""
     ours = (sink for sink in sinks if type(sink).__module__.startswith("stepwatch."))
-    found = [sink for sink in ours if not (hasattr(sink, "open") or isinstance(sink, PercentSink))]
+    found = [sink for sink in ours if not getattr(sink, "needs_its_process", False)]
     return pickle.dumps(found).hex() if found else ""

@@ -21,6 +21,8 @@ _LONGEST_RETRY_SECONDS = 15.0
 class PercentSink:
     """Calls `callback(percent)` whenever the percentage is known and has moved."""
 
+    needs_its_process = True
+
     def __init__(self, callback: Callable[[float], object]) -> None:
         self._callback = callback
         self._last: float | None = None

@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import json
 import os
 import pickle
@@ -12,7 +13,8 @@ from stepwatch._cli import main
 from stepwatch.analysis.hangs import diagnose as diagnosing
 from tests.nccl.jobs import Job, Layout
 from tests.nccl.monitored import write_dumps
-from tests.support.needs import need_public_data
+from tests.support.needs import need_pinned_torch, need_public_data
+from tests.support.ranks import run_ranks
 
 JOB = Job(Layout(data=2, tensor=2, stages=2, batches_messages=True), "host", (5,))
 
@@ -44,6 +46,14 @@ def test_real_hangs_of_16_gpus(name, cause, culprits, diagnose):
     files = sorted(folder.iterdir())
     for lost in files:
         assert set(diagnose(*(each for each in files if each != lost))[0].culprits) <= set(culprits)
+
+
+def test_real_dumps_of_gloo(diagnose):
+    need_pinned_torch("has no flight recorder for gloo")
+    run_ranks([Path(__file__).with_name("gloo_hang.py")], 4)
+    for fault, form in itertools.product(("hang", "mismatch"), ("pickle", "json")):
+        report, _ = diagnose(f"{fault}/{form}")
+        assert (report.cause, report.culprits) == (fault, (2,)), report.message
 
 
 def test_the_text_names_the_culprit_and_every_rank(dumps, capsys):

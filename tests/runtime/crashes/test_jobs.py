@@ -4,7 +4,9 @@ import json
 import re
 import signal
 import sys
+import threading
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import psutil
@@ -99,7 +101,9 @@ def test_a_host_that_vanishes_is_named_by_rank_0():
 ALONE = """
 import ctypes, faulthandler, os, sys, time
 from stepwatch.integrations.loop import TimeMonitor, track
-with track(TimeMonitor(output_dir="run"), steps=10) as run:
+from stepwatch.integrations.sinks import WebhookSink
+sinks = [WebhookSink(), print] if "STEPWATCH_WEBHOOK_URL" in os.environ else []
+with track(TimeMonitor(output_dir="run", sinks=sinks), steps=10) as run:
     for step in run.train(range(10)):
         time.sleep(0.2 * (step == 2))
         if step == 4:
@@ -120,9 +124,23 @@ def helpers_of(pid):
 
 
 def test_the_helper_of_a_lone_process_tells_our_own_sinks():
-    output = run_alone("ctypes.string_at(0)", ARGO_PROGRESS_FILE=str(Path("argo").absolute()))
-    assert re.search(r"CRASH: rank 0, on \S+ at step 5: killed by SIGSEGV \(<string>:8\)\n", output)
-    assert len(Path("argo").read_text().splitlines()) == 2
+    bodies = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            bodies.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        output = run_alone("ctypes.string_at(0)", STEPWATCH_WEBHOOK_URL=url)
+        server.shutdown()
+    assert re.search(
+        r"CRASH: rank 0, on \S+ at step 5: killed by SIGSEGV \(<string>:10\)\n", output
+    )
+    assert "killed by SIGSEGV" in bodies[0] and "state='failed'" not in output
     assert stored().condition == "failed"
 
 

@@ -51,7 +51,7 @@ def test_the_metric_that_lightning_syncs_is_named_with_its_hook(monkeypatch):
         def on_validation_epoch_end(self):
             self.log("score", 0.5, sync_dist=True)
 
-    trainer = quiet_trainer()
+    trainer = quiet_trainer(use_distributed_sampler=False)
     trainer.strategy.reduce = reduce
     monkeypatch.setattr(type(trainer._accelerator_connector), "is_distributed", True)
     trainer.validate(Model(), loader(1), verbose=False)
