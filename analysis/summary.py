@@ -64,6 +64,7 @@ class RankSummary(msgspec.Struct, kw_only=True):
     duration: float = 0.0  # The end of the last event that was kept.
     groups: dict[str, tuple[int, ...]] = {}  # Global ranks by process group name.
     group_descriptions: dict[str, str] = {}  # Such as default_pg or mesh_tp, by group name.
+    group_aliases: dict[str, str] = {}  # What a trace that lists no groups would call them.
     steps: list[StepSpan] = []
     collectives: CallTable = msgspec.field(default_factory=CallTable.of)  # In the order of issue.
     # Why `collectives` must not be read as all of the communication, or None if it can be.

@@ -26,6 +26,9 @@ class Groups:
                 for name, ranks in summary.groups.items()
                 if rank in ranks
             }
+            for alias, name in summary.group_aliases.items():
+                if name in named[rank]:
+                    self._by_name[alias][summary.groups[name]] = named[rank][name]
             # Groups with equal members can't be told apart by timing: the first stands for all.
             self.declared[rank] = [self._by_ranks[summary.groups[name]] for name in named[rank]]
         self._name_calls(named)

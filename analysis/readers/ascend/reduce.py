@@ -78,6 +78,7 @@ def summary_of(path: str, recording: Recording) -> RankSummary:
         duration=max(ends, default=0.0),
         groups={names[key]: ranks for key, (_, ranks) in recording.groups.items()},
         group_descriptions={names[key]: role for key, (role, _) in recording.groups.items()},
+        group_aliases=names,
         steps=steps,
         collectives=table,
         compute=compute,

@@ -90,10 +90,13 @@ def add_matrix(recording: Recording, path: str) -> None:
 
 def add_step_totals(recording: Recording, path: str) -> None:
     columns = ("Computing", "Overlapped", "Communication(Not Overlapped)", "Free")
-    for *times, step in _rows(path, columns, "Step"):
+    rows, totals = list(_rows(path, columns, "Step")), {}
+    for *times, step in rows:
+        if (number := step_number(step)) is None and len(rows) > 1:
+            raise ValueError(f"the step {step!r} is not a number")
         computing, overlapped, exposed, free = (nanoseconds(time) / 1000 for time in times)
-        totals = StepTotals(computing, overlapped, computing + exposed + free)
-        recording.totals[step_number(step)] = totals
+        totals[number] = StepTotals(computing, overlapped, computing + exposed + free)
+    recording.totals |= totals
 
 
 def add_kernels(recording: Recording, path: str) -> None:
@@ -176,7 +179,7 @@ def _rows(path: str, columns: tuple[str, ...], *step_columns: str) -> Iterator[t
     """The cells of `columns`, and then the step's, which is empty if the file has none."""
     chunks = ChunkFile(read_text(path, Counter()))
     with io.TextIOWrapper(io.BufferedReader(chunks), "utf-8", "replace", newline="") as file:
-        rows = (row for row in csv.reader(file) if any(row))
+        rows = (row for row in csv.reader(file) if "".join(row).strip())
         header = [name.strip() for name in next(rows, [])]
         if missing := [name for name in columns if name not in header]:
             raise ValueError(f"its first line has no column {missing[0]!r}")

@@ -167,3 +167,17 @@ def test_the_profilers_own_database_is_never_overwritten(capsys):
     before = (output / "analysis.db").read_bytes()
     assert main(["analyze", "job", "-o", str(output), "--export", "db"]) == 2
     assert (output / "analysis.db").read_bytes() == before
+
+
+@pytest.mark.parametrize("form", ["level 0", "level 1"])
+def test_a_rank_without_its_list_of_groups_takes_the_others(form):
+    (write_job(*FORMS[form]).parent / "profiler_metadata.json").unlink()
+    assert_right(*analyze("job").windows)
+
+
+def test_totals_with_an_unreadable_step_are_unknown_and_not_too_small():
+    file = write_job(*FORMS["communication only"]) / "step_trace_time.csv"
+    file.write_text(file.read_text().replace("0,5,", "0,#VALUE!,"))
+    (window,) = analyze("job").windows
+    assert window.ranks[1].compute_us is None
+    assert any("the step '#VALUE!' is not a number" in note for note in window.warnings)
