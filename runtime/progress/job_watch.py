@@ -22,7 +22,7 @@ from .goodput import goodput_of
 from .tracker import Tracker
 
 _ATTEMPTS_FILED_A_SECOND = 20
-_SEARCH_SECONDS_AT_THE_END = 1.0
+_SEARCH_SECONDS_AT_THE_END, _IN_A_BUCKET = 1.0, 8
 _ENDINGS: dict[State, Ending] = {
     "finished": "finished",
     "failed": "failed",
@@ -96,7 +96,10 @@ class JobWatch:
         JobWatch._to_retry = own.folder if own.ending == "retried" else None
         self._update()
         if self._earlier is None:
-            self._output.folder.writer.wait(_SEARCH_SECONDS_AT_THE_END)
+            folder = self._output.folder
+            folder.writer.wait(
+                _SEARCH_SECONDS_AT_THE_END * (1 if folder.is_local else _IN_A_BUCKET)
+            )
 
     def _update(self) -> None:
         own, tracker = self._own, self._tracker

@@ -110,6 +110,7 @@ def with_an_event_loop():
 
 
 def ctrl_c():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     train(lambda: os.kill(os.getpid(), signal.SIGINT) or time.sleep(60))
 
 

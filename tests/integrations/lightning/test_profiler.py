@@ -52,7 +52,8 @@ def test_two_ranks_find_the_planted_delay(tmp_path):
     ours = first.having("stepwatch: ")
     last_verdict = max(index for index, line in enumerate(ours) if "VERDICT" in line)
     assert "rank 1" in ours[last_verdict].lower()
-    assert all(line.startswith("stepwatch:   ") for line in ours[last_verdict + 1 : -1])
+    last_words = ("stepwatch:   ", "stepwatch: largest losses")
+    assert all(line.startswith(last_words) for line in ours[last_verdict + 1 : -1]), ours
     assert ours[-1].startswith("stepwatch: results in ")
     assert any("try:" in line for line in ours[last_verdict:])
     assert second.having("VERDICT") == []

@@ -99,14 +99,14 @@ def test_a_real_job_is_followed_until_it_is_killed_and_then_reported(tmp_path, c
         wait_until((tmp_path / "run/progress.json").exists, "the first heartbeat")
         with Process(watch, cwd=tmp_path) as watcher:
             wait_until(lambda: watcher.output.count("ms/step | ETA") >= 2, "progress")
-            wait_until(lambda: b'"pace"' in next(tmp_path.glob("run/events/*/*")).read_bytes())
+            wait_until(lambda: b'"pace"' in next(tmp_path.glob("run/events/*/rank-*")).read_bytes())
             wait_until(lambda: "RUNNING" in watcher.output, "a sign of life")
             job.signal(signal.SIGKILL)
             job.wait()
             status, output = watcher.wait()
     assert status == 1
-    assert output.splitlines()[-1].startswith("DEAD: ")
-    assert f"process {job.pid} on" in output
+    assert output.splitlines()[-1].startswith("FAILED after ")
+    assert "CRASH: rank 0, on " in output and "killed by SIGKILL" in output
     assert main(["report", "run"]) == 0
-    assert capsys.readouterr().out.startswith("The job was killed at step")
+    assert capsys.readouterr().out.startswith("Rank 0 crashed at step")
     assert 'data-chart="steps"' in (tmp_path / "run/report.html").read_text(encoding="utf-8")
