@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ..kineto.arguments import count, counts, label
+from ..kineto.arguments import LARGEST_WORLD, count, counts, label, mapping
 
 # hcom_allReduce__612_4_1: the end of the group's id, the call's number, and its graph's iteration.
 CALL_NAME = re.compile(r"hcom_[A-Za-z]+_{1,2}(\d{1,3})_(\d{1,9})(?:_(\d{1,9}))?", re.ASCII)
 _STEP = re.compile(r"(?:step)?\s*(\d{1,18})(?:\.0)?", re.ASCII)
-_LARGEST_WORLD = 1 << 20
 
 
 class HcclCall(msgspec.Struct, gc=False):
@@ -85,11 +84,11 @@ class Recording:
                 self.has_ranks(max(ranks) + 1)
 
     def name_rank(self, value: Any) -> None:
-        if self.rank is None and (rank := count(value)) is not None and rank < _LARGEST_WORLD:
+        if self.rank is None and (rank := count(value)) is not None and rank < LARGEST_WORLD:
             self.rank = rank
 
     def has_ranks(self, at_least: int) -> None:
-        if at_least <= _LARGEST_WORLD:
+        if at_least <= LARGEST_WORLD:
             self.least_world_size = max(self.least_world_size, at_least)
 
 
@@ -119,7 +118,3 @@ def nanoseconds(microseconds: str | float) -> int:
     if not 0 <= time < 4 * 10**18:
         raise ValueError(f"the time {microseconds} is impossible")
     return time
-
-
-def mapping(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from ....common.errors import InputError
-from ..kineto.arguments import count, label
+from ..kineto.arguments import count, label, mapping
 from ..kineto.names import STEP_NAME, Role, role_of
 from ..kineto.repair import DECODE_ERRORS
 from ..kineto.stream import TraceStream
@@ -23,7 +23,6 @@ from .recording import (
     MatrixCell,
     Recording,
     StepTotals,
-    mapping,
     nanoseconds,
     step_number,
 )

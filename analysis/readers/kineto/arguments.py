@@ -22,6 +22,7 @@ _TYPES = {
     for spelling in (name, *spellings)
 }
 _LARGEST_COUNT = 1 << 48
+LARGEST_WORLD = 1 << 20
 _WHOLE_NUMBER = re.compile(r"-?\d{1,19}", re.ASCII)
 
 
@@ -115,6 +116,10 @@ def counts(value: Any) -> tuple[int, ...] | None:
 def label(value: Any) -> str | None:
     """A name, also where it was written as a number."""
     return str(value) if type(value) in (str, int) and value != "" else None
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
 
 
 def type_name(spelling: Any) -> str | None:

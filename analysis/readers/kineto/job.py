@@ -7,18 +7,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from ....formats.trace import read_metadata
-from .arguments import Arguments, count, counts, label
+from .arguments import LARGEST_WORLD, Arguments, count, counts, label, mapping
 
 _RANK_IN_NAME = re.compile(r"(?<![a-z])(?:rank|worker)[-_ ]?(\d{1,6})(?!\d)", re.IGNORECASE)
-_LARGEST_WORLD = 1 << 20
 
 
 class JobInfo:
     """The rank, its process groups, and what our own profiler noted about its collectives."""
 
     def __init__(self, keys: dict[str, Any], path: str) -> None:
-        info = _mapping(keys.get("distributedInfo"))
-        stored = _mapping(keys.get("stepwatch"))
+        info = mapping(keys.get("distributedInfo"))
+        stored = mapping(keys.get("stepwatch"))
         ours = read_metadata(stored)
         self.metadata = replace(ours, collectives=[]) if stored else None
         self.world_size = _rank_or_size(ours.world_size or info.get("world_size")) or None
@@ -33,7 +32,7 @@ class JobInfo:
         self._sizes: dict[str, int | None] = {}
         self._backends: dict[str, str] = {}
         listed = info.get("pg_config")
-        for group in map(_mapping, listed if isinstance(listed, list) else ()):
+        for group in map(mapping, listed if isinstance(listed, list) else ()):
             names = ("pg_name", "ranks", "pg_size", "pg_desc", "backend_config")
             self._add_group(*map(group.get, names))
         for own in ours.groups:
@@ -84,8 +83,4 @@ class JobInfo:
 
 def _rank_or_size(value: Any) -> int | None:
     number = count(value)
-    return number if number is not None and number <= _LARGEST_WORLD else None
-
-
-def _mapping(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
+    return number if number is not None and number <= LARGEST_WORLD else None
