@@ -17,6 +17,7 @@ from stepwatch.analysis.diagnosis.thresholds import THRESHOLDS
 from tests.runtime.stragglers import replay
 
 STEPS = 2_000
+KINDS = [*replay.HEALTHY, "ranks take turns"]
 WITHOUT = {
     "patience": ("straggler", {"starved_patience_seconds": 0.0}),
     "least-lag": ("straggler", {"least_steps_lost": 0.0}),
@@ -29,8 +30,8 @@ WITHOUT = {
 WITHIN_STEPS = {"a rank at twice the time": 6, "a rank 20% slower": 30}
 
 
-def false_alarms(steps, first_seed, thresholds):
-    kinds, counts, alarms = [*replay.HEALTHY, "ranks take turns"], Counter(), Counter()
+def false_alarms(kinds, steps, first_seed, thresholds):
+    counts, alarms = Counter(), Counter()
     for number in range(steps // STEPS):
         kind, seed = kinds[number % len(kinds)], first_seed + number // len(kinds)
         is_healthy = kind in replay.HEALTHY
@@ -72,6 +73,7 @@ def main():
     parser.add_argument("--steps", type=int, default=1_008_000, help="without a fault")
     parser.add_argument("--jobs", type=int, default=28, help="for each fault")
     parser.add_argument("--seed", type=int, default=0, help="of the first job without a fault")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS, help="of those jobs")
     parser.add_argument("--without", choices=WITHOUT)
     arguments, thresholds = parser.parse_args(), THRESHOLDS
     if arguments.without:
@@ -80,7 +82,8 @@ def main():
             thresholds, **{detector: replace(getattr(thresholds, detector), **changes)}
         )
     is_met = not arguments.jobs or missed_alarms(arguments.jobs, thresholds)
-    is_met &= not arguments.steps or false_alarms(arguments.steps, arguments.seed, thresholds)
+    if arguments.steps:
+        is_met &= false_alarms(arguments.kinds, arguments.steps, arguments.seed, thresholds)
     raise SystemExit(not is_met)
 
 
