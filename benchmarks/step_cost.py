@@ -144,18 +144,23 @@ def compare(layout, rounds, turns):
     print(f"  ratio {added[0] / added[1]:.2f} (target: at most 0.5)", flush=True)
 
 
+def cpu_seconds(task, is_thread):
+    """By Linux's clock for that thread or process. /proc counts only in hundredths."""
+    return time.clock_gettime(~task << 3 | (6 if is_thread else 2))
+
+
 def cpu_seconds_beside_training():
     """Of this rank's stepwatch threads, also those that have ended, and of its helper process."""
     ours = {each.native_id for each in threading.enumerate() if each.name.startswith("stepwatch")}
-    others = [each for each in psutil.Process().threads() if each.id not in ours]
-    threads = sum(os.times()[:2]) - sum(each.user_time + each.system_time for each in others)
+    others = {each.id for each in psutil.Process().threads()} - ours
+    threads = time.process_time() - sum(cpu_seconds(each, is_thread=True) for each in others)
     [helper] = [
         each
         for each in psutil.process_iter(["cmdline"])
         if "helper_process" in (words := " ".join(each.info["cmdline"] or ()))
         and str(os.getpid()) in words
     ]
-    return threads, sum(helper.cpu_times()[:2]), time.monotonic()
+    return threads, cpu_seconds(helper.pid, is_thread=False), time.monotonic()
 
 
 def beside_training(layout, steps):
@@ -177,7 +182,7 @@ def beside_training(layout, steps):
 
 
 def profile(layout, steps):
-    """The profiler slows each call, so these figures rank the functions and no more."""
+    """These figures only rank the functions. `stand_in` has torch's own wait in its time."""
     profiler = cProfile.Profile()
 
     def action(step):
