@@ -51,12 +51,12 @@ def around_calls(
 
     If it returns something true, `ends` follows the call, also after an exception.
     """
-    original, hooks = vars(owner)[name], [begins]
-    what = f"timing {name}"
+    layer, what = _Layer(vars(owner)[name]), f"timing {name}"
 
     @uncompiled
     def stand_in(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not hooks:
+        original = layer.original
+        if is_dynamo_compiling() or layer.is_idle:
             return original(*args, **kwargs)
         compiler = _set_compiler(None)
         try:
@@ -80,11 +80,17 @@ def around_calls(
                 _set_compiler(compiler)
 
     is_extension_class = isinstance(owner, type) and issubclass(owner, _PYBIND_OBJECT)
-    installed = _OfExactClass(owner, original, stand_in) if is_extension_class else stand_in
-    vars(installed).update(stepwatch_original=original, stepwatch_hooks=hooks)
+    installed = _OfExactClass(owner, layer, stand_in) if is_extension_class else stand_in
+    vars(installed)["stepwatch_layer"], layer.installed_id = layer, id(installed)
     setattr(owner, name, installed)
-    undo.callback(_restore, owner, name)
-    undo.callback(hooks.clear)
+    undo.callback(_remove, layer, owner, name)
+
+
+class _Layer:
+    """A stand-in's place in the chain of wrappers around one function."""
+
+    def __init__(self, original: Any) -> None:
+        self.original, self.installed_id, self.is_idle = original, 0, False
 
 
 class _OfExactClass:
@@ -93,21 +99,37 @@ class _OfExactClass:
     pybind11 would take it for a subclass's override of the C++ method, and call it without end.
     """
 
-    def __init__(self, owner: type, original: Any, stand_in: Callable[..., Any]) -> None:
-        self._owner, self._original, self._stand_in = owner, original, stand_in
+    def __init__(self, owner: type, layer: _Layer, stand_in: Callable[..., Any]) -> None:
+        self._owner, self._layer, self._stand_in = owner, layer, stand_in
 
     @uncompiled
     def __get__(self, instance: object, kind: type | None = None) -> Any:
         if type(instance) is self._owner:
             return MethodType(self._stand_in, instance)
-        return self._original.__get__(instance, kind)
+        return self._layer.original.__get__(instance, kind)
 
     @uncompiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._stand_in(*args, **kwargs)
 
 
-def _restore(owner: Any, name: str) -> None:
-    # A stand-in that something else has wrapped since stays, idle, until that one has gone.
-    while getattr(top := vars(owner)[name], "stepwatch_hooks", None) == []:
-        setattr(owner, name, top.stepwatch_original)
+def _remove(layer: _Layer, owner: Any, name: str) -> None:
+    """Runs on several threads end in any order. Under a wrapper of another's, it stays, idle."""
+    layer.is_idle = True
+    top = vars(owner)[name]
+    if (each := _past_the_idle(top)) is not top:
+        setattr(owner, name, each)
+    while above := _layer_of(each):
+        each = above.original = _past_the_idle(above.original)
+
+
+def _past_the_idle(function: Any) -> Any:
+    while (layer := _layer_of(function)) and layer.is_idle:
+        function = layer.original
+    return function
+
+
+def _layer_of(function: Any) -> _Layer | None:
+    """`functools.wraps` copies the attribute to a wrapper that is not ours."""
+    layer: _Layer | None = getattr(function, "stepwatch_layer", None)
+    return layer if layer and layer.installed_id == id(function) else None
