@@ -105,7 +105,9 @@ class ThisRank:
         reading, limits, thread = self.reading, self.limits, self.process.training_thread
         frames, examination = training_frames(thread), None
         seen = self._backend.glance(frames)
-        if with_dump and reading.seconds >= limits.notice_seconds:
+        # Asking a device anything spoils a graph's capture, and the job with it.
+        is_capturing = (timer := self.recorder.cuda_timer) and timer.open_captures
+        if with_dump and reading.seconds >= limits.notice_seconds and not is_capturing:
             examination = Examination(self._backend, self.recorder, seen, frames, thread)
             seen = examination.seen
         stacks = all_stacks(thread)

@@ -12,6 +12,9 @@ import torch.distributed as dist
 from stepwatch.integrations.loop import TimeMonitor, track
 from stepwatch.runtime.pytorch import waits
 from stepwatch.runtime.pytorch.model_hooks import watch_model
+from stepwatch.runtime.ranks.backend import Backend
+from stepwatch.runtime.stalls.local_rank import ThisRank
+from stepwatch.runtime.stalls.timer import Limits
 from stepwatch.runtime.steps.recorder import Recorder
 from stepwatch.runtime.steps.timeline import Section
 from tests.integrations.adapters import events
@@ -250,6 +253,19 @@ def test_a_graph_capture_meets_no_event_and_hides_its_collectives(
     assert [each.number for each in finished_steps(recorder, gpu)] == [1, 2, 3]
     assert recorder.sees_waiting != communicates
     assert ("inside a CUDA graph" in str(recorder.why_waiting_is_unseen)) == communicates
+
+
+def test_a_stall_during_a_capture_asks_the_device_nothing(recorder, gpu):
+    backend, asked = Backend(), []
+    backend.device_state = backend.recorded_calls = lambda *_: asked.append(gpu.capturing)
+    rank, graph = ThisRank(backend, "node", recorder, Limits(1.0)), torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    gpu.clock.advance(0.5)
+    rank.look()
+    assert rank.snapshot(with_dump=True).stacks
+    graph.capture_end()
+    rank.snapshot(with_dump=True)
+    assert asked == [False, False]
 
 
 def test_a_failing_device_costs_one_warning_and_no_step(recorder, gpu, log):
