@@ -209,6 +209,7 @@ class BaseMonitor(LoopEvents):
 
     @guarded
     def begin_run(self, loop: Loop, setup: RunSetup) -> None:
+        end_start_up()
         self.end_run("failed")
         recorder = Recorder(self._clock or time.monotonic)
         if setup.device is not None:
@@ -273,7 +274,7 @@ class BaseMonitor(LoopEvents):
 
     @guarded
     def end_run(self, state: State = "finished") -> None:
-        end_start_up()
+        end_start_up(failed=state == "failed")
         if run := self._run:
             run.close(state)
             self._kept, self._run = run.read(), None

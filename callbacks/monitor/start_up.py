@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...common.forks import at_fork
+from ...common.frames import frames_of
 from ...common.ticker import Ticker
 from ...formats.events import EndEvent
 from ...formats.progress import Alert, Progress, State
@@ -29,10 +30,11 @@ from .troubles import TroubleWatch
 
 _LONGEST_LOOK_SECONDS = 15.0
 _ALERTS_KEPT = 20
+_LAUNCHERS = ("torch.multiprocessing.spawn", "multiprocessing.process")
 
 
 class StartUp:
-    """It ends by itself once every monitor that asked for it has been thrown away."""
+    """It ends by itself once its monitors have been thrown away, or train in other processes."""
 
     def __init__(self, settings: MonitorSettings, sinks: Sequence[Sink]) -> None:
         self.settings, self.sinks = settings, sinks
@@ -47,19 +49,31 @@ class StartUp:
     def start(self) -> None:
         self._ticker.start()
 
-    def end(self) -> None:
-        """It does not wait for the other ranks, or for the store."""
+    def end(self, failed: bool = False) -> None:
+        """Unless it has `failed`, it does not wait for the other ranks, or for the store."""
         self.is_over = True
+        if failed and self._run:
+            self._run.close("failed")
         self._ticker.stop(0.0 if self._run else 1.0)
 
     def _look(self) -> None:
-        if not self.monitors:
+        # A launcher may have counted hosts, where the process group then counts their ranks.
+        place = place_at_start_up()
+        run = self._run if self._run and self._run.place == place else None
+        if not self.monitors or self._waits_for_its_processes():
             self.end()
-        elif not (self._run and self._run.is_linked):
-            backend = StartUpBackend(*place_at_start_up())
-            if self._run is None or backend.is_in_reach():
+        elif not (run and run.is_linked):
+            backend = StartUpBackend(*place)
+            if run is None or backend.is_in_reach():
                 self._close_run()
                 self._run = _StartUpRun(self, backend)
+
+    def _waits_for_its_processes(self) -> bool:
+        """As the parent of `ddp_spawn` does, for the whole of training. A rank is no launcher."""
+        return not distributed() and any(
+            frame.f_code.co_name == "join" and frame.f_globals.get("__name__") in _LAUNCHERS
+            for frame in frames_of(self.process.training_thread)
+        )
 
     def _close_run(self) -> None:
         if self._run:
@@ -71,7 +85,7 @@ class _StartUpRun(Member):
         self._start_up, settings, recorder = start_up, start_up.settings, start_up.recorder
         self._run = run = Run(Loop(owner=self, framework="", stage=START_UP), None, backend)
         self._output = run.output(settings.output_dir)
-        self.is_linked = run.link.has_store
+        self.place, self.is_linked = (run.rank, run.world_size), run.link.has_store
         self._progress = Progress(phase=START_UP, stage=START_UP, run_id=run.id)
         self._sinks: list[SinkWorker] = []
         self._has_written, self._closing = False, threading.RLock()
@@ -101,7 +115,8 @@ class _StartUpRun(Member):
         number = alerts[-1].number + 1 if alerts else 1
         alert = Alert(finding.kind, finding.message, 0, finding.ranks, START_UP, number)
         alerts = (*alerts, alert)[-_ALERTS_KEPT:]
-        self._progress = replace(self._progress, state="stalled", alerts=alerts)
+        state: State = "running" if finding.kind == "recovered" else "stalled"
+        self._progress = replace(self._progress, state=state, alerts=alerts)
         if finding.kind == "abort":
             self._troubles.take_leave()
             self._conclude("failed")
@@ -160,11 +175,11 @@ def begin_start_up(monitor: object, settings: MonitorSettings, sinks: Sequence[S
     start_up.start()
 
 
-def end_start_up() -> None:
+def end_start_up(failed: bool = False) -> None:
     global _has_had_a_run
     _has_had_a_run = True
     while _present:
-        _present.pop().end()
+        _present.pop().end(failed)
 
 
 at_fork(after_in_child=_present.clear)

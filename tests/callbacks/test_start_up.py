@@ -1,6 +1,7 @@
 """Hangs before a job's first run, and a first rank that leaves its run early."""
 
 import gc
+import multiprocessing
 import re
 import threading
 import time
@@ -89,3 +90,37 @@ def test_a_long_setup_in_lightning_is_slow_and_no_stall(log, no_faults, without_
     assert "in start-up: test_start_up.py:" in log.having("SLOW")[0]
     assert not log.having("STALL")
     wait_until(lambda: not our_threads())
+
+
+def test_a_parent_that_waits_for_the_ranks_it_has_started_is_not_slow(log):
+    monitor = TimeMonitor(stall_seconds=0.2)
+    ranks = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+    ranks.start()
+    monitor.begin_start_up()
+    assert our_threads()
+    threading.Thread(target=lambda: (wait_until(lambda: not our_threads()), ranks.kill())).start()
+    ranks.join()
+    assert ranks.exitcode == -9 and log.lines == []
+
+
+def test_the_rank_is_corrected_once_it_is_known(monkeypatch, log, no_faults):
+    monitor = TimeMonitor(stall_seconds=0.1, grace_seconds=0.1)
+    monitor.begin_start_up()
+    wait_until(lambda: log.having("SLOW: rank 0"))
+    monkeypatch.setattr(start_up, "place_at_start_up", lambda: (3, 4))
+    wait_until(lambda: log.having("SLOW: rank 3"))
+    monitor.end_run()
+    wait_until(lambda: not our_threads())
+
+
+def test_an_exception_that_ends_a_start_up_through_a_hook_is_a_crash(log, no_faults):
+    class Model(TinyModel):
+        def setup(self, stage):
+            wait_until(lambda: log.having("SLOW"))
+            start_up._present[0]._run._troubles.watch_for_crashes((), bool)  # As among ranks.
+            raise KeyError("weights")
+
+    monitor = TimeMonitor(stall_seconds=0.1, grace_seconds=0.1)
+    with pytest.raises(KeyError):
+        quiet_trainer(callbacks=[monitor], max_steps=2).fit(Model(), loader(2))
+    wait_until(lambda: log.having("in start-up: KeyError: 'weights'") and not our_threads())
