@@ -1,5 +1,6 @@
-"""Whether a process on this machine still runs."""
+"""Whether a process on this machine still runs, and what handles this one's signals."""
 
+import ctypes
 import os
 import socket
 from contextlib import suppress
@@ -8,6 +9,9 @@ from typing import Literal
 import psutil
 
 ProcessState = Literal["alive", "stopped", "dead"]
+
+handler_in_c = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+"""A signal's handler as an address, also where a native library has set it. None by default."""
 
 
 def pid_namespace() -> int | None:

@@ -188,6 +188,8 @@ class MonitoredRun(Member):
                 return
             if troubles := self._troubles:
                 is_interrupted = state == "interrupted"
+                if state == "failed" and troubles.was_stopped_on_purpose():
+                    state = "interrupted"
                 troubles.close(
                     state not in ("finished", "running"),
                     lambda: is_interrupted or self.job.was_signalled(),

@@ -41,6 +41,12 @@ class TroubleWatch:
             if roll_call := self._roll_call:
                 roll_call.tick()
 
+    def was_stopped_on_purpose(self) -> bool:
+        """Ask before `close`, about a run that an exception has ended."""
+        with shielded("naming the cause of a crash"):
+            return self._crashes is not None and self._crashes.was_stopped_on_purpose()
+        return False
+
     def close(self, failed: bool, is_terminated: Callable[[], bool] = bool) -> None:
         with shielded("stopping the watchdog"):
             self.stalls.close(failed)

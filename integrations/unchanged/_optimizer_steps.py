@@ -1,5 +1,6 @@
 """The loop of a plain PyTorch script, of which only the optimizer's steps can be seen."""
 
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -33,6 +34,7 @@ class OptimizerSteps:
         self._counted = self._steps_of_others = 0
         self._own_run: object = None
         self._thread: int | None = None
+        self._pid = os.getpid()
         self._is_compiling: Callable[[], bool] = bool
 
     def __enter__(self) -> None:
@@ -83,8 +85,10 @@ class OptimizerSteps:
                 self._monitor.end_batch(1, phases.OTHER)
 
     def _begin(self, optimizer: Any) -> None:
-        """Not in a framework's run, or in the trials of Lightning's Tuner."""
-        if run_of_this_thread() or find_call("_call_and_handle_interrupt").function:
+        """Not in a framework's run, a Tuner's trials, or a fork, whose end we would not see."""
+        if run_of_this_thread() or os.getpid() != self._pid:
+            return
+        if find_call("_call_and_handle_interrupt").function:
             return
         monitor, parameters = self._monitor, optimizer.param_groups[0]["params"]
         setup = RunSetup(device=parameters[0].device if parameters else None, mark_phases=True)

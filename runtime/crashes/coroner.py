@@ -37,6 +37,7 @@ class Death(NamedTuple):
     memory: tuple[int, int] | None  # Used and allowed, shortly before.
     oom_killer_ran: bool
     was_to_end: bool  # It had been sent SIGTERM, or was frozen and so may have been aborted.
+    hears_sigterm: bool = True  # Not in start-up, or where it trains outside its main thread.
 
 
 class Coroner:
@@ -68,12 +69,13 @@ class Coroner:
             self._oom_kills = _count_oom_kills()
             self._next_look = time.monotonic() + _MEMORY_SECONDS * (used < _NEARLY_FULL * limit)
 
-    def examine(self, was_to_end: bool) -> Death | None:
+    def examine(self, was_to_end: bool, hears_sigterm: bool) -> Death | None:
         """Call at once: the rank's parent takes its exit status away. The innermost run counts."""
         if not self._runs:
             return None
         status, run = self._exit_status(), next(reversed(self._runs.values()))
-        return Death(*run, status, self._memory, _count_oom_kills() > self._oom_kills, was_to_end)
+        oom_killer_ran = _count_oom_kills() > self._oom_kills
+        return Death(*run, status, self._memory, oom_killer_ran, was_to_end, hears_sigterm)
 
     def _exit_status(self) -> int | None:
         import fcntl

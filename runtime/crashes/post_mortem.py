@@ -61,7 +61,8 @@ def _as_crash(death: Death) -> Crash | None:
     is_excused = name in ("SIGKILL", "SIGABRT", None) and (death.was_to_end or cells[IS_STALLED])
     if not cells[IS_OPEN] or death.status == 0 or name in _SENT_BY_SCHEDULERS:
         return None
-    if is_excused and not death.oom_killer_ran:
+    may_be_terminated = name is None and death.status is None and not death.hears_sigterm
+    if (is_excused and not death.oom_killer_ran) or (may_be_terminated and not is_oom):
         return None
     if name == "SIGABRT" and papers["world_size"] > 1:
         time.sleep(_YIELD_SECONDS)  # NCCL and gloo also abort a rank whose peer has died.

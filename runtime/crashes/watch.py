@@ -67,7 +67,7 @@ class CrashWatch:
                 notice=self._notice.path,
                 sinks=_for_the_helper(sinks) if run.world_size == 1 else "",
             )
-            files = self._box.shared.fileno(), self._box.last_stacks.fileno()
+            files = self._box.shared.fileno(), self._box.last_stacks
             if not run.helper.tell("coroner", *files, run=run.id, papers=papers):
                 self.disarm()
 
@@ -86,11 +86,14 @@ class CrashWatch:
         if crash := self._noticed or self._posted():
             self._take_over(crash)
 
+    def was_stopped_on_purpose(self) -> bool:
+        """Whether the run ends by an exception such as a sweep's for pruning a trial."""
+        return (error := self._error()) is not None and is_deliberate(error)
+
     def explain(self, is_terminated: Callable[[], bool]) -> None:
         """Call as a run ends badly, before it is concluded. It waits a few seconds at most."""
-        run, error = self._run, exception_of(self._thread)
-        is_earlier = any(error is each for each in self._earlier)
-        if error is None or is_earlier or is_terminated() or is_deliberate(error):
+        run, error = self._run, self._error()
+        if error is None or is_terminated() or is_deliberate(error):
             error = None
         if self._is_known:
             return
@@ -112,6 +115,10 @@ class CrashWatch:
         box, self._box = self._box, None
         if box:
             box.close()
+
+    def _error(self) -> BaseException | None:
+        error = exception_of(self._thread)
+        return None if any(error is each for each in self._earlier) else error
 
     def _report_own(self, error: BaseException) -> None:
         run, (phase, _, step) = self._run, self._recorder.position()

@@ -46,7 +46,8 @@ def watch(descriptor: int, pid: int) -> None:
                 os.close(each)
             coroner.tick()
         else:
-            if death := coroner.examine(backstop.was_sent or sentinel.has_found_it_frozen):
+            was_to_end = backstop.was_sent or sentinel.has_found_it_frozen
+            if death := coroner.examine(was_to_end, backstop.is_listening):
                 from ..crashes.post_mortem import report_death
 
                 report_death(death)
@@ -62,8 +63,10 @@ def _rank_has_spoken(
     rank: socket.socket, pid: int, sentinel: Sentinel, backstop: SigtermBackstop, coroner: Coroner
 ) -> bool:
     """Wait for its next message. False once it is gone."""
-    sources = [rank.fileno(), *coroner.death_bell]
-    while not (ready := select.select(sources, [], [], _TICK_SECONDS)[0]):
+    sources = select.poll()  # The socket keeps its number, and `select` refuses one above 1,023.
+    for source in (rank.fileno(), *coroner.death_bell):
+        sources.register(source, select.POLLIN)
+    while not (ready := dict(sources.poll(1000 * _TICK_SECONDS))):
         from ...common.processes import state_of  # A short run never pays for this import.
 
         if state_of(pid) == "dead":

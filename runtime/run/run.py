@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import math
+import multiprocessing.util
 import os
 import posixpath
 import socket
@@ -78,6 +79,9 @@ class Run:
         self.helper = Helper.share()
         self._undo.callback(self.helper.release)
         self._undo.callback(self.link.close)
+        if multiprocessing.parent_process():  # Once forked, it ends without `atexit`.
+            at_exit = multiprocessing.util.Finalize(None, self._end_with_child, exitpriority=0)
+            self._undo.callback(at_exit.cancel)
         if outer:
             self._undo.enter_context(outer.section(Section(NESTED_RUN, math.inf)))
 
@@ -156,6 +160,10 @@ class Run:
         for member in members if os.getpid() == self._pid else ():
             with shielded("marking a section"):
                 member.on_section(section, begins)
+
+    def _end_with_child(self) -> None:
+        if threading.get_ident() == self._thread:  # The child still waits for its other threads.
+            close_abandoned_runs(is_exiting=True)
 
     def _is_abandoned(self) -> bool:
         still_running = self._loop and self._loop.still_running

@@ -17,6 +17,7 @@ from contextlib import suppress
 
 from ...common.forks import at_fork
 from ...common.guard import shielded
+from ...common.processes import handler_in_c
 from ...common.worker import Worker
 from .helper import Helper
 from .sigterm_backstop import LAST_WORDS_SECONDS
@@ -26,7 +27,6 @@ from .sigterm_backstop import LAST_WORDS_SECONDS
 _REACTION_SECONDS = {"SIGTERM": 900.0, "SIGINT": 60.0, "SIGHUP": 60.0, "SIGUSR1": 60.0}
 _REACTION_SECONDS["SIGUSR2"] = _REACTION_SECONDS["SIGUSR1"]
 
-_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 _set_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
     ("PyOS_setsig", ctypes.pythonapi)
 )
@@ -61,7 +61,7 @@ class SignalWatch:
         if _watches or (os.name == "posix" and _is_main_thread() and _take_wakeup_socket()):
             _watches.append(self)
             # Only the helper can end a process whose threads all wait for the GIL.
-            if self._tell_helper() and _is_main_thread() and _c_handler(signal.SIGTERM) is None:
+            if self._tell_helper() and _is_main_thread() and handler_in_c(signal.SIGTERM) is None:
                 _install()
                 self._tell_helper()
 
@@ -130,13 +130,13 @@ def _read_signals() -> set[str]:
 def _install() -> None:
     global _installed_in_c
     _signal.signal(signal.SIGTERM, _HANDLER)  # The public function would make a plain 0 of it.
-    _installed_in_c = _c_handler(signal.SIGTERM)
+    _installed_in_c = handler_in_c(signal.SIGTERM)
 
 
 def _is_installed() -> bool:
     """A library such as JAX replaces the handler in C, where Python does not see it."""
     is_ours = _signal.getsignal(signal.SIGTERM) is _HANDLER
-    return is_ours and _c_handler(signal.SIGTERM) == _installed_in_c
+    return is_ours and handler_in_c(signal.SIGTERM) == _installed_in_c
 
 
 def _uninstall() -> None:

@@ -19,6 +19,10 @@ class SigtermBackstop:
         self._unread_since: float | None = None
 
     @property
+    def is_listening(self) -> bool:
+        return self._wakeups is not None
+
+    @property
     def was_sent(self) -> bool:
         """Whether the rank has had a SIGTERM, so that its death is an interruption."""
         return self._was_heard or self._is_unread()

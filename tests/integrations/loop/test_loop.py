@@ -88,14 +88,17 @@ def test_phases_leave_out_validation_and_checkpoints_inside_a_step(log):
     assert not log.having("STALL")
 
 
-def test_an_exception_fails_the_run_and_its_step_does_not_count():
+@pytest.mark.parametrize(
+    ("error", "state"), [(ValueError, "failed"), (KeyboardInterrupt, "interrupted")]
+)
+def test_an_exception_ends_the_run_and_its_step_does_not_count(error, state):
     monitor = TimeMonitor()
     profiler = ScheduledProfiler(skip_first=0, warmup=0, active=9)
-    with pytest.raises(KeyboardInterrupt), track(monitor, profiler, epochs=1) as run:
+    with pytest.raises(error), track(monitor, profiler, epochs=1) as run:
         for batch in run.train(range(10)):
             if batch == 4:
-                raise KeyboardInterrupt
-    assert (monitor.progress.state, monitor.progress.percent) == ("failed", 40)
+                raise error
+    assert (monitor.progress.state, monitor.progress.percent) == (state, 40)
     assert not torch.autograd._profiler_enabled()
     assert only_file("*.pt.trace.json.gz")
     wait_for_our_threads_to_end()

@@ -51,6 +51,8 @@ def test_a_description_is_one_short_line():
         ({"status": -signal.SIGABRT}, "killed by SIGABRT"),
         ({"status": -signal.SIGABRT, "stalled": True}, None),
         ({"was_to_end": True}, None),
+        ({"status": None, "hears_sigterm": False}, None),
+        ({"status": None, "hears_sigterm": False, "oom_killer_ran": True}, "killed, as by SIGKILL"),
         ({"status": -signal.SIGTERM}, None),
         ({"status": None, "is_open": False}, None),
     ],
@@ -59,10 +61,10 @@ def test_what_the_helper_says_of_a_death(facts, cause, log, no_faults):
     box, facts = BlackBox(), {"status": -signal.SIGKILL} | facts
     box.cells[STEPS_DONE], box.cells[IS_STALLED] = 90, facts.pop("stalled", False)
     box.cells[IS_OPEN] = facts.pop("is_open", True)
-    box.last_stacks.write(facts.pop("dump", b""))
+    os.write(box.last_stacks, facts.pop("dump", b""))
     papers = {"run_id": "id", "rank": 5, "world_size": 6, "host": "node2", "training_thread": 42}
     papers |= {"folder": os.getcwd(), "notice": "notice", "sinks": ""}
-    death = Death(papers, box.shared.fileno(), box.last_stacks.fileno(), 0, None, False, False)
+    death = Death(papers, box.shared.fileno(), box.last_stacks, 0, None, False, False)
     for _ in range(2):  # The second is another rank's helper, which finds the notice.
         report_death(death._replace(**facts))
     box.close()

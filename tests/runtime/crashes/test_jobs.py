@@ -14,8 +14,9 @@ import pytest
 
 from stepwatch._cli import main
 from stepwatch.formats.run_folder import RunFolder
+from stepwatch.integrations.loop import TimeMonitor, track
 from stepwatch.reports.load.run_record import main_run, read_run
-from tests.support.ranks import Process, Ranks
+from tests.support.ranks import Process, Ranks, run_python
 from tests.support.waiting import wait_until
 
 JOB = Path(__file__).with_name("job.py")
@@ -156,3 +157,57 @@ def test_the_jobs_own_faulthandler_outlives_the_run():
     script = ALONE.format("faulthandler.enable()") + "ctypes.string_at(0)"
     with Process([sys.executable, "-c", script]) as process:
         assert "Fatal Python error: Segmentation fault" in process.wait().output
+
+
+def test_a_rank_with_over_a_thousand_open_files_keeps_its_helper():
+    files = """import os, resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
+files = [os.dup(2) for _ in range(1100)]"""
+    with Process([sys.executable, "-c", files + ALONE.format("ctypes.string_at(0)")]) as process:
+        wait_until(lambda: "killed by SIGSEGV" in process.output or "Traceback" in process.output)
+        assert "Traceback" not in process.output
+
+
+def test_a_forked_process_that_leaves_its_run_open_is_not_taken_for_killed():
+    script = """
+import multiprocessing
+from stepwatch.integrations.loop import TimeMonitor, track
+def train():  # Keras and the Hugging Face Trainer have no hook for an exception either.
+    track(TimeMonitor(output_dir="run")).__enter__()
+    raise KeyError("label")
+child = multiprocessing.get_context("fork").Process(target=train)
+child.start()
+child.join()
+"""
+    with Process([sys.executable, "-c", script]) as process:
+        output = process.wait().output
+    assert "fit failed" in output and "killed" not in output
+
+
+def test_the_fault_handler_serves_overlapping_runs_and_spares_a_later_one():
+    script = """
+import ctypes, faulthandler, signal
+from stepwatch.common.processes import handler_in_c
+from stepwatch.runtime.crashes.black_box import BlackBox
+start_up, fit = BlackBox(), BlackBox()
+start_up.close()
+assert faulthandler.is_enabled() and start_up.last_stacks == fit.last_stacks
+fit.close()
+assert not faulthandler.is_enabled()
+fit, libc = BlackBox(), ctypes.CDLL(None)
+libc.signal(signal.SIGSEGV, libc.getpid)  # As a JVM does, when the job first reads from HDFS.
+fit.close()
+assert handler_in_c(signal.SIGSEGV) == ctypes.cast(libc.getpid, ctypes.c_void_p).value
+"""
+    run_python(["-c", script])
+
+
+@pytest.mark.parametrize(
+    ("error", "state"),
+    [(type("TrialPruned", (Exception,), {}), "interrupted"), (OSError, "failed")],
+)
+def test_a_pruned_trial_has_not_failed(error, state, without_reports):
+    monitor = TimeMonitor()
+    with pytest.raises(error), track(monitor):
+        raise error
+    assert monitor.progress.state == state
