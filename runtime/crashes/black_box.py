@@ -51,7 +51,7 @@ class _FaultLog:
         self._boxes: set[BlackBox] = set()
         self._descriptor: int | None = None
         self._target: weakref.ref[_Target] | None = None
-        self._handlers: list[int | None] = []
+        self._handlers: set[int | None] = set()
 
     def open_for(self, box: BlackBox) -> int:
         with self._lock:
@@ -77,7 +77,8 @@ class _FaultLog:
     def _stop(self) -> None:
         is_ours = bool(self._target and self._target())
         # Disabling would also take away a handler that has come since, such as a JVM's.
-        if is_ours and _fault_handlers() == self._handlers:
+        # Lightning, though, only puts every signal back to its default.
+        if is_ours and _fault_handlers() <= {*self._handlers, None}:
             faulthandler.disable()
             is_ours = False
         if self._descriptor is not None and not is_ours:
@@ -85,8 +86,8 @@ class _FaultLog:
             self._descriptor = None
 
 
-def _fault_handlers() -> list[int | None]:
-    return [handler_in_c(getattr(signal, name)) for name in _FAULTS]
+def _fault_handlers() -> set[int | None]:
+    return {handler_in_c(getattr(signal, name)) for name in _FAULTS}
 
 
 _fault_log = _FaultLog()

@@ -192,6 +192,7 @@ from stepwatch.runtime.crashes.black_box import BlackBox
 start_up, fit = BlackBox(), BlackBox()
 start_up.close()
 assert faulthandler.is_enabled() and start_up.last_stacks == fit.last_stacks
+signal.signal(signal.SIGBUS, signal.SIG_DFL)  # As Lightning does at the end of a fit.
 fit.close()
 assert not faulthandler.is_enabled()
 fit, libc = BlackBox(), ctypes.CDLL(None)
