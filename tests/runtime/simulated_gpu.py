@@ -104,6 +104,8 @@ class SimulatedGpu:
                     "device_count": lambda: 1,
                     "current_device": lambda: 0,
                     "memory_allocated": lambda index: self.allocated,
+                    "memory_reserved": lambda index: self.allocated,
+                    "current_device": lambda: 0,
                 },
             ),
             (torch.cuda.streams, {"Event": Event}),
