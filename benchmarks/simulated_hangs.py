@@ -16,11 +16,12 @@ GRADES = ("right", "undecided", "wrong")
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=1400)
+    parser.add_argument("--jobs", type=int, default=700)
+    parser.add_argument("--first", type=int, default=10_000, help="the first job's seed")
     parser.add_argument("--show", choices=GRADES, default="wrong", help="print these verdicts")
     arguments = parser.parse_args()
     counts = Counter()
-    for job in map(random_job, range(arguments.jobs)):
+    for job in map(random_job, range(arguments.first, arguments.first + arguments.jobs)):
         for way, verdict_on in WAYS.items():
             report = verdict_on(job)
             grade = job.grade(report)

@@ -169,6 +169,8 @@ def _minority(sides: list[_Side]) -> list[_Side]:
     largest = max(sides, key=lambda side: len(side.ranks))
     rest = [side for side in sides if side is not largest]
     is_clear = len(largest.ranks) > sum(len(side.ranks) for side in rest)
+    # Among several groups, a second small side can be ranks that only wait for the first.
+    is_clear &= len(rest) == 1 or len({side.call.group for side in sides}) == 1
     return rest if is_clear and not any(s.call.operation in MESSAGES for s in sides) else []
 
 
@@ -196,6 +198,8 @@ def _form(call: CommCall) -> tuple[Hashable, ...]:
 
 def _described(call: CommCall) -> str:
     text = "a collective" if call.operation == UNNAMED else call.operation
+    if call.step is None and call.line is None:
+        return str(call.as_collective())
     if call.step is not None:
         text += (
             f" in {call.pause} after step {call.step}" if call.pause else f" in step {call.step}"

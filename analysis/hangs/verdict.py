@@ -140,10 +140,19 @@ class _Case:
         return calls is not None and any(call.is_started for call in calls.pending)
 
     def _has_other_cause_than(self, behind: set[int]) -> bool:
-        return bool(self._overtaken) or any(
-            (each.is_mismatch or each.is_joined_by_all) and behind.isdisjoint(each.inside)
-            for each in self._graph.meetings
-        )
+        records = filter(None, (self._snapshots[rank].calls for rank in behind))
+        places = {(c.channel, c.number): (c.step, c.pause) for r in records for c in r.pending}
+
+        def explains_it(meeting: Meeting) -> bool:
+            for call in meeting.inside.values():
+                # A rank that issues it in a later step than the others has skipped it.
+                place = call.step, call.pause
+                if call.number and places.get((call.channel, call.number), place) != place:
+                    return True
+            is_whole = meeting.is_mismatch or meeting.is_joined_by_all
+            return is_whole and behind.isdisjoint(meeting.inside)
+
+        return bool(self._overtaken) or any(map(explains_it, self._graph.meetings))
 
     def _all_inside(self, meeting: Meeting) -> StallVerdict:
         call = meeting.call

@@ -102,7 +102,6 @@ class SimulatedGpu:
                     "device": nullcontext,
                     "is_initialized": lambda: True,
                     "device_count": lambda: 1,
-                    "current_device": lambda: 0,
                     "memory_allocated": lambda index: self.allocated,
                     "memory_reserved": lambda index: self.allocated,
                     "current_device": lambda: 0,
