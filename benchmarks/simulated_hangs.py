@@ -17,7 +17,7 @@ GRADES = ("right", "undecided", "wrong")
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=700)
-    parser.add_argument("--first", type=int, default=10_000, help="the first job's seed")
+    parser.add_argument("--first", type=int, default=20_000, help="the first job's seed")
     parser.add_argument("--show", choices=GRADES, default="wrong", help="print these verdicts")
     arguments = parser.parse_args()
     counts = Counter()

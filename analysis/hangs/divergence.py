@@ -147,7 +147,9 @@ def _unusual(sides: list[_Side]) -> list[_Side]:
     # Sizes come second, since in many jobs they change from step to step.
     for token in (kind, lambda call, before: (kind(call, before), call.payload)):
         texts = [_as_text(side.calls[: side.turn + 1], token) for side in sides]
-        for context in _CONTEXTS:
+        # In a short history a long context has no precedent, however regular the rank is.
+        longest = max(min(map(len, texts)) // 2, _CONTEXTS[0])
+        for context in (each for each in _CONTEXTS if each <= longest):
             new = [s for s, t in zip(sides, texts, strict=True) if t[-context - 1 :] not in t[:-1]]
             if len(new) == len(sides):
                 break

@@ -55,7 +55,7 @@ class _Case:
         if not behind or self._has_other_cause_than(behind):
             return None
         if len(behind) == 1:
-            note = "its GPU has not finished its work, and is in no collective"
+            note = "its GPU has not finished its work, and is in no recorded collective"
             return self._blame("device", dict.fromkeys(behind, note))
         if self._those("busy", "moving"):
             return None

@@ -19,6 +19,7 @@ from ...formats.stored import Ranks
 from ...runtime.progress.sink_worker import Sink, SinkWorker, finish
 from ...runtime.progress.text import logger_figures, progress_line, summary_lines
 from ...runtime.progress.tracker import Readings, Tracker
+from ...runtime.pytorch.replicas import expects_uneven_inputs
 from ...runtime.run.finding import Finding
 from ...runtime.run.run import Member, Run
 from ...runtime.stalls.local_rank import ThisRank
@@ -78,6 +79,7 @@ class MonitoredRun(Member):
         self._sent_at = self._filed_at = self._ranks_filed_at = self._figures_expire = -math.inf
         self._logged_at = recorder.clock()
         self._was_profiling = False
+        self._joins_later = False
         self._closing = threading.RLock()
         self._figures: dict[str, float] = {}
         seconds = min(_TICK_SECONDS, settings.progress_seconds / 2, settings.log_seconds / 2)
@@ -89,6 +91,7 @@ class MonitoredRun(Member):
         def serve_sinks() -> None:
             self._sinks = [SinkWorker(sink) for sink in sinks]
 
+        self._joins_later = expects_uneven_inputs(setup.model)
         if self.leads:
             self._output.record(run.start_event())
             with shielded("starting the watchdog"):
@@ -206,7 +209,8 @@ class MonitoredRun(Member):
 
     def _may_have_deserted(self) -> bool:
         is_heard = self._run.rank == 0 and self._run.link.has_store
-        return is_heard and self.tracker.trains and not self.tracker.is_complete()
+        is_short = self.tracker.trains and not self.tracker.is_complete()
+        return is_heard and is_short and not self._joins_later
 
     def _conclude_before_dying(self) -> None:
         with self._closing:

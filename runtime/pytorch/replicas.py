@@ -24,6 +24,12 @@ def count_replicas(model: Any, world_size: int) -> int | None:
     return None if any(name in sys.modules for name in _SPLIT_MODELS) else world_size
 
 
+def expects_uneven_inputs(model: Any) -> bool:
+    """Inside DDP's `join`, a rank that has run out of data still serves the others' collectives."""
+    models = model if isinstance(model, list | tuple) else [model]
+    return any(getattr(getattr(each, "_join_config", None), "enable", False) for each in models)
+
+
 def _of_wrapper(module: Any) -> int | None:
     kinds = {kind.__name__ for kind in type(module).__mro__}
     if "FSDPModule" in kinds:

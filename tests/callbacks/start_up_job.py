@@ -42,5 +42,10 @@ with track(monitor, steps=10) as run:
         dist.all_reduce(torch.ones(1))
         if step == 4 and (CASE == "all stop early" or (CASE == "stops early" and IS_LATE)):
             break
+if CASE == "all stop early":
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    with model.join(), track(monitor, model=model) as run:
+        for rows in run.train(iter(torch.ones(3 if IS_LATE else 6, 1))):
+            model(rows).sum().backward()
 time.sleep(1)
 print("threads:", [each.name for each in threading.enumerate() if "stepwatch" in each.name])

@@ -55,9 +55,9 @@ def test_no_success_is_announced_while_others_wait_for_rank_0():
     assert "SINK fit failed" in first and "fit finished" not in first
 
 
-def test_ranks_that_all_stop_early_have_finished():
+def test_ranks_that_all_stop_early_or_join_later_have_finished():
     first, second = run_ranks([JOB, "all stop early", 0])
-    assert "SINK fit finished []" in first.output
+    assert len(first.having("SINK fit finished")) == 2
     assert first.having("threads: []") and second.having("threads: []")
 
 

@@ -20,7 +20,7 @@ RECORDERS = {
     "off": Settings(records=False),
 }
 # Each of these seeds once gave a wrong verdict.
-SEEDS = (*range(35), 66, 128, 134, 227, 239, 247, 598, 675, 1074, 1081)
+SEEDS = (*range(35), 66, 128, 134, 227, 239, 247, 598, 675, 1074, 1081, 10_352)
 
 
 def test_no_verdict_on_random_jobs_is_wrong():
