@@ -1,18 +1,19 @@
 """What the commands that ask a running job have in common."""
 
 import argparse
+from itertools import chain
 from typing import TypeVar
 
 from stepwatch.common.arguments import number, optional_folder
 from stepwatch.common.errors import InputError
-from stepwatch.formats.run_folder import RunFolder
+from stepwatch.reports.load.run_record import open_folder, run_folders_in
 from stepwatch.runtime.run.requests import Subject, ask
 
 _Answer = TypeVar("_Answer")
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", metavar="RUN_DIR", help="the run folder: a path or fsspec URL")
+    parser.add_argument("run_dir", metavar="RUN_DIR", help="a run folder, or a folder of them for the newest run; a path or URL")
     parser.add_argument(
         "--timeout",
         type=float,
@@ -28,4 +29,7 @@ def ask_job(arguments: argparse.Namespace, subject: Subject[_Answer]) -> _Answer
         seconds = number("--timeout", arguments.timeout, above=True)
     except ValueError as error:
         raise InputError(str(error)) from None
-    return ask(RunFolder(arguments.run_dir), subject, seconds)
+    given = open_folder(arguments.run_dir)
+    folders = chain([given], run_folders_in(given))
+    listening = next((each for each in folders if each.exists(subject.heartbeat)), given)
+    return ask(listening, subject, seconds)

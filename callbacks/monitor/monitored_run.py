@@ -80,6 +80,7 @@ class MonitoredRun(Member):
         self._logged_at = recorder.clock()
         self._was_profiling = False
         self._joins_later = False
+        self._has_named_folder = False
         self._closing = threading.RLock()
         self._figures: dict[str, float] = {}
         seconds = min(_TICK_SECONDS, settings.progress_seconds / 2, settings.log_seconds / 2)
@@ -231,6 +232,8 @@ class MonitoredRun(Member):
         now, settings, run = self.recorder.clock(), self._settings, self._run
         if self.tracker.plans.plan is not None and now - self._logged_at >= settings.log_seconds:
             self.log_soon()
+            self._log_lines()
+            self._say_where_the_folder_is()
         self._log_lines()
         has_news = self._alerts is not self._sent.alerts
         has_news |= self.is_stalling() != (self._sent.state == "stalled")
@@ -250,6 +253,12 @@ class MonitoredRun(Member):
             self._output.keep_current(
                 "ranks.json", Ranks(run_id=run.id, time=time.time(), ranks=ranks)
             )
+
+    def _say_where_the_folder_is(self) -> None:
+        """The last line says so too, but a long run is watched before that, and may be killed."""
+        if self.is_logging_rank and not self._has_named_folder:
+            self._has_named_folder = True
+            info(f"run folder: {self._output.folder.location} (for `stepwatch watch` and `stacks`)")
 
     def _file(self, progress: Progress) -> None:
         """The age of this file tells a reader whether the job is alive."""

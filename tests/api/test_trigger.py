@@ -41,6 +41,20 @@ def test_a_trigger_that_the_run_does_not_reach_gets_a_line(log):
     assert log.warnings == ["stepwatch: no trace of steps 3-5: the run ended at step 1"]
 
 
+def test_a_folder_of_runs_stands_for_the_run_that_listens(capsys):
+    train(ScheduledProfiler(), 1)
+    profiler, statuses = ScheduledProfiler(scheduled=False), []
+
+    def trigger(step):
+        wait_until(lambda: list(Path("stepwatch").glob("*/events/*/*.jsonl")))
+        statuses.append(main(["trigger", "stepwatch"]))
+
+    train(profiler, 1, each=trigger)
+
+    assert statuses == [0]
+    assert "the job will record steps 3-5" in capsys.readouterr().out
+
+
 def heartbeat(**changes):
     Inbox(RunFolder("run"), "id", TRIGGERS).beat()
     path = Path("run/triggers/listening.json")

@@ -119,6 +119,18 @@ def test_the_log_gets_a_first_a_periodic_and_a_last_line_and_a_summary(log):
     ]
 
 
+def test_a_run_that_lasts_names_its_folder_once_while_it_runs(log):
+    monitor = monitor_on_fake_clock(1, 100, output_dir="here")
+    monitor.on_train_begin()
+    monitor.on_epoch_begin(0)
+    for line in ("step 40/100", "step 80/100"):
+        batches(monitor, "train", [0] * 39 + [61])
+        wait_until(lambda line=line: log.having(line) and log.having("run folder"))
+    monitor.on_train_end()
+    [said] = log.having("run folder")
+    assert str(Path("here").resolve()) in said
+
+
 def test_sinks_run_off_the_training_thread_and_one_that_raises_costs_a_warning(log):
     def broken(progress):
         raise OSError("down")
