@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from stepwatch.common.arguments import number, optional_folder
 from stepwatch.common.errors import InputError
-from stepwatch.reports.load.run_record import open_folder, run_folders_in
+from stepwatch.reports.load.run_record import default_folders_in, open_folder
 from stepwatch.runtime.run.requests import Subject, ask
 
 _Answer = TypeVar("_Answer")
@@ -30,6 +30,6 @@ def ask_job(arguments: argparse.Namespace, subject: Subject[_Answer]) -> _Answer
     except ValueError as error:
         raise InputError(str(error)) from None
     given = open_folder(arguments.run_dir)
-    folders = chain([given], run_folders_in(given))
+    folders = chain([given], default_folders_in(given))
     listening = next((each for each in folders if each.exists(subject.heartbeat)), given)
     return ask(listening, subject, seconds)

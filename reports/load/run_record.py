@@ -116,10 +116,15 @@ def open_folder(location: Location) -> RunFolder:
 
 
 def run_folders_in(parent: RunFolder) -> Iterator[RunFolder]:
-    """Default run folders, which are named by their run's id, newest first."""
+    """The default run folders in which something is recorded, newest first."""
+    return filter(run_ids, default_folders_in(parent))
+
+
+def default_folders_in(parent: RunFolder) -> Iterator[RunFolder]:
+    """Those named by a run's id, newest first."""
     for name in reversed(parent.names()):
-        if _RUN_ID.fullmatch(name) and run_ids(folder := RunFolder(parent.address(name))):
-            yield folder
+        if _RUN_ID.fullmatch(name):
+            yield RunFolder(parent.address(name))
 
 
 def run_ids(folder: RunFolder) -> list[str]:

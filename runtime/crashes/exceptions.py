@@ -18,6 +18,7 @@ _LOST_PEER = re.compile(
     re.IGNORECASE,
 )
 _FROM_A_WORKER = re.compile(r"Caught \w+ in (DataLoader worker|replica|pin memory)")
+_PIPELINING = re.compile(r"torch.distributed.pipelining.")
 _QUOTED_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)\n(?:    .*\n)*', re.MULTILINE)
 
 
@@ -40,10 +41,11 @@ def follows_from_another_rank(error: BaseException) -> bool:
 
 def describe(error: BaseException) -> str:
     """KeyError: 'label' (dataset.py:57)"""
-    stack = [
-        Frame(frame.f_code.co_filename, line, frame.f_code.co_name)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-    ]
+    stack = _stack(error)
+    for cause in _chain(error)[1:]:
+        if not _only_passes_on(error, cause):
+            break
+        error, stack = cause, stack + _stack(cause)
     text = _text(error)
     # torch raises a worker's exception again, with the worker's traceback as its message.
     if _FROM_A_WORKER.search(text) and (quoted := list(_QUOTED_FRAME.finditer(text))):
@@ -55,8 +57,23 @@ def describe(error: BaseException) -> str:
     return text + (f" ({os.path.basename(line.file)}:{line.line})" if line else "")
 
 
+def _only_passes_on(error: BaseException, cause: BaseException) -> bool:
+    """Whether a library has wrapped the job's own failure, as a pipeline's stage does with all."""
+    raised_at = _stack(error)[-1:]
+    if cause is not error.__cause__ or not raised_at or users_line(raised_at):
+        return False
+    return bool(_PIPELINING.search(raised_at[0].file) or users_line(_stack(cause)))
+
+
+def _stack(error: BaseException) -> list[Frame]:
+    return [
+        Frame(frame.f_code.co_filename, line, frame.f_code.co_name)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+
+
 def _text(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
+    return f"{type(error).__name__}: {str(error).lstrip()}"
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:

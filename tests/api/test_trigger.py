@@ -45,11 +45,7 @@ def test_a_folder_of_runs_stands_for_the_run_that_listens(capsys):
     train(ScheduledProfiler(), 1)
     profiler, statuses = ScheduledProfiler(scheduled=False), []
 
-    def trigger(step):
-        wait_until(lambda: list(Path("stepwatch").glob("*/events/*/*.jsonl")))
-        statuses.append(main(["trigger", "stepwatch"]))
-
-    train(profiler, 1, each=trigger)
+    train(profiler, 1, each=lambda step: statuses.append(main(["trigger", "stepwatch"])))
 
     assert statuses == [0]
     assert "the job will record steps 3-5" in capsys.readouterr().out

@@ -39,6 +39,31 @@ def test_errors_that_only_follow_are_known_also_when_wrapped(error, follows):
 def test_a_description_is_one_short_line():
     assert describe(ValueError()) == "ValueError"
     assert len(describe(ValueError("x" * 10**6))) < 400
+    assert describe(ValueError("\n    first\n    second")) == "ValueError: first"
+
+
+def wrapped(inner_file, wrapper_file):
+    inner, wrapper = {}, {}
+    exec(compile("def call():\n raise ValueError('NaN')", inner_file, "exec"), inner)
+    source = "def call(f):\n try: f()\n except Exception as e: raise OSError('failed') from e"
+    exec(compile(source, wrapper_file, "exec"), wrapper)
+    with pytest.raises(OSError, match="failed") as raised:
+        wrapper["call"](inner["call"])
+    return raised.value
+
+
+@pytest.mark.parametrize(
+    ("inner", "wrapper", "text"),
+    [
+        ("/job/model.py", "site-packages/torch/distributed/pipelining/stage.py", "NaN (model.py:2)"),
+        ("site-packages/torch/a.py", "site-packages/torch/distributed/pipelining/stage.py", "NaN"),
+        ("/job/model.py", "site-packages/accelerate/a.py", "NaN (model.py:2)"),
+        ("site-packages/torch/a.py", "site-packages/transformers/a.py", "failed"),
+        ("/job/model.py", "/job/train.py", "failed (train.py:3)"),
+    ],
+)
+def test_the_jobs_own_failure_is_described_and_not_a_librarys_wrapping(inner, wrapper, text):
+    assert f"Error: {text}" in describe(wrapped(inner, wrapper))
 
 
 @pytest.mark.parametrize(
