@@ -30,6 +30,7 @@ class Stage(NamedTuple):
 class WindowImbalance(NamedTuple):
     stage: Stage | None = None
     turns_us: float = 0.0
+    stages: int = 1
 
 
 def find_imbalance(split: Split, times: dict[int, RankTime]) -> WindowImbalance:
@@ -49,6 +50,7 @@ def find_imbalance(split: Split, times: dict[int, RankTime]) -> WindowImbalance:
     found = WindowImbalance(turns_us=turns if work.shape[1] >= LEAST_STEPS_FOR_TURNS else 0.0)
     if len(equals) < 2:
         return found
+    found = found._replace(stages=len(equals))
     levels = [median(steady[rows, 0]) for rows in equals]
     heaviest = int(np.argmax(levels))
     rows, others = equals[heaviest], median(levels[:heaviest] + levels[heaviest + 1 :])

@@ -13,7 +13,7 @@ from ..metrics.links import Pair
 from ..metrics.split import Split
 from ..metrics.times import RankTime
 from . import advice
-from .cause_advice import FOR_HEAVY_STAGE, FOR_TURNS
+from .cause_advice import FOR_BUBBLES, FOR_HEAVY_STAGE, FOR_TURNS
 from .imbalance import WindowImbalance
 from .straggler import LEAST_LATENESS_ON_HOST_US, Lateness
 from .straggler_activity import EARLIER, KERNELS, LEAST_SHARE, UNTRACED
@@ -211,6 +211,12 @@ class Diagnosis:
             tips = [FOR_TURNS, advice.FOR_UNEVEN[1]]
             return replace(self._make("uneven", headline, evidence, turns, tips), cause="turns")
         share = self._percent(wait)
+        if (stages := self.imbalance.stages) > 1:
+            headline = (
+                f"the pipeline's {stages} stages wait for each other {share} of the time, "
+                "bubbles included, but no one rank stands out"
+            )
+            return self._make("uneven", headline, evidence, wait, [FOR_BUBBLES, *advice.FOR_UNEVEN])
         headline = f"ranks wait for each other {share} of the time, but no one rank stands out"
         return self._make("uneven", headline, evidence, wait, advice.FOR_UNEVEN)
 

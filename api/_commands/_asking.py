@@ -13,7 +13,11 @@ _Answer = TypeVar("_Answer")
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", metavar="RUN_DIR", help="a run folder, or a folder of them for the newest run; a path or URL")
+    parser.add_argument(
+        "run_dir",
+        metavar="RUN_DIR",
+        help="a run folder, or a folder of them for the newest run; a path or URL",
+    )
     parser.add_argument(
         "--timeout",
         type=float,

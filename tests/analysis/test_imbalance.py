@@ -36,6 +36,12 @@ def test_neither_an_even_pipeline_nor_one_slow_rank_is_a_heavy_stage(extra):
     assert window_of(two_pipelines(extra), "job").verdict.cause is None
 
 
+def test_the_waiting_of_an_even_pipeline_is_put_down_to_its_bubbles():
+    verdict = window_of(two_pipelines(None), "job").verdict
+    assert verdict.headline.startswith("the pipeline's 3 stages wait for each other")
+    assert "micro-batches" in verdict.advice[0]
+
+
 def data_parallel_with(extra_in_step):
     job = Job(4)
     for step in range(8):

@@ -55,7 +55,11 @@ def wrapped(inner_file, wrapper_file):
 @pytest.mark.parametrize(
     ("inner", "wrapper", "text"),
     [
-        ("/job/model.py", "site-packages/torch/distributed/pipelining/stage.py", "NaN (model.py:2)"),
+        (
+            "/job/model.py",
+            "site-packages/torch/distributed/pipelining/stage.py",
+            "NaN (model.py:2)",
+        ),
         ("site-packages/torch/a.py", "site-packages/torch/distributed/pipelining/stage.py", "NaN"),
         ("/job/model.py", "site-packages/accelerate/a.py", "NaN (model.py:2)"),
         ("site-packages/torch/a.py", "site-packages/transformers/a.py", "failed"),
