@@ -12,7 +12,7 @@ from ...formats.stall_report import Frame
 OWN_FOLDERS = tuple(
     f"{Path(__file__).parents[2] / name}{os.sep}"
     for name in ("_commands", "callbacks", "common", "formats", "integrations", "runtime")
-)
+) + tuple(str(Path(__file__).parents[2] / name) for name in ("__main__.py", "_cli.py"))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _ANY_STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3\.\d+/")  # A dump comes from elsewhere.
 _TRAINERS = {"lightning", "pytorch_lightning", "lightning_fabric", "keras", "transformers"}
@@ -46,7 +46,7 @@ def framework_of(frame: Frame) -> str | None:
 @functools.lru_cache(maxsize=4_096)
 def _package(file: str) -> str | None:
     """The installed package that a file is in; "" for Python's and ours; None for any other."""
-    if file.startswith(OWN_FOLDERS) or file.startswith("<frozen "):
+    if file.startswith((*OWN_FOLDERS, "<frozen ")):
         return ""
     parts = PurePath(file).parts
     for index in reversed(range(len(parts) - 1)):

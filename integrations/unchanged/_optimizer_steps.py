@@ -20,6 +20,14 @@ from ...runtime.steps import phases
 _STEPS_BEFORE_A_SUCCESSOR = 8
 
 
+def steps_taken(optimizer: Any) -> int:
+    """After its first step here. Adam and its like bring their count along through a resume."""
+    counts = (each.get("step", 0) for each in optimizer.state.values() if isinstance(each, dict))
+    # Reading a count on a device would wait for that, or spoil a graph's capture.
+    on_host = (each for each in counts if isinstance(each, int) or getattr(each, "is_cpu", False))
+    return max([1, *(int(each) for each in on_host if getattr(each, "ndim", 0) == 0)])
+
+
 class _UnmarkedMonitor(BaseMonitor):
     hears_of_pauses = False
 
@@ -93,9 +101,10 @@ class OptimizerSteps:
         monitor, parameters = self._monitor, optimizer.param_groups[0]["params"]
         setup = RunSetup(device=parameters[0].device if parameters else None, mark_phases=True)
         monitor.begin_run(Loop(owner=self, framework="an unchanged script"), setup)
-        monitor.begin_training(LoopPosition(1, 0, 1))
+        done = steps_taken(optimizer)
+        monitor.begin_training(LoopPosition(done, 0, done))
         monitor.set_plan(self._plan)
-        monitor.begin_epoch(0, 1)
+        monitor.begin_epoch(0, done)
         monitor.enter(phases.OTHER)
         self._own_run, self._thread = run_of_this_thread(), threading.get_ident()
         self._counted = id(optimizer)

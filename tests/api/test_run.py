@@ -101,6 +101,26 @@ def test_a_plain_script_counts_optimizer_steps_and_its_hang_is_named(capsys):
     assert not Path("run/stacks").exists()
 
 
+RESUMED = """
+import torch
+
+weight = torch.nn.Parameter(torch.ones(1))
+optimizer = torch.optim.AdamW([weight])
+moments = {"exp_avg": torch.zeros(1), "exp_avg_sq": torch.zeros(1)}
+state = {0: {"step": torch.tensor(60.0), **moments}}
+optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+for _ in range(30):
+    weight.sum().backward()
+    optimizer.step()
+"""
+
+
+def test_a_resumed_plain_script_goes_on_from_its_optimizers_count():
+    with Process([sys.executable, *command(RESUMED, "--steps", "90")], forked=True) as process:
+        outcome = process.wait()
+    assert outcome.status == 0 and outcome.having("100.0% | epoch 1/1 | step 90/90")
+
+
 def test_it_attaches_to_each_framework():
     for name in ("keras", "transformers"):
         need_module(name)

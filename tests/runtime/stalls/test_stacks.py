@@ -4,7 +4,8 @@ import threading
 
 import pytest
 
-from stepwatch.analysis.hangs.lines import users_line
+from stepwatch import _cli
+from stepwatch.analysis.hangs.lines import framework_of, users_line
 from stepwatch.formats.stall_report import Frame
 from stepwatch.runtime.stalls.stacks import (
     metric_being_synced,
@@ -56,3 +57,8 @@ def test_the_metric_that_lightning_syncs_is_named_with_its_hook(monkeypatch):
     monkeypatch.setattr(type(trainer._accelerator_connector), "is_distributed", True)
     trainer.validate(Model(), loader(1), verbose=False)
     assert "to sync the metric 'score', which on_validation_epoch_end logged" in found
+
+
+def test_the_frames_of_our_command_line_are_folded_as_ours():
+    for file in (_cli.__file__, _cli.__file__.replace("_cli.py", "__main__.py")):
+        assert framework_of(Frame(file, 1, "main")) == "stepwatch"
