@@ -1,4 +1,4 @@
 """The package's version, and that of the files it writes."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 FORMAT = 1
