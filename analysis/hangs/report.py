@@ -8,6 +8,7 @@ from itertools import groupby
 from ...common.formatting import duration, printable, rank_list
 from ...common.grouping import group_by
 from ...formats.stall_report import TRAINING_THREAD, Frame, RankState, Stack, StallReport
+from .calls import UNNAMED
 from .lines import framework_of
 from .snapshot import Frames, Snapshot
 from .verdict import StallVerdict
@@ -109,7 +110,7 @@ def _standing(rank: RankState) -> str:
         text += f", {whereabouts(rank)} (host {rank.host}, pid {rank.pid})"
     elif rank.activity in ("silent", "unwatched") and rank.note:
         text = rank.note
-    if call := rank.collective:
+    if (call := rank.collective) and not (call.finished and call.operation == UNNAMED):
         text += f"; {'last ran' if call.finished else 'waits in'} {call}"
         text += f", sizes {[list(size) for size in call.sizes]}" if call.sizes else ""
     return text

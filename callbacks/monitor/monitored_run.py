@@ -294,8 +294,9 @@ class MonitoredRun(Member):
             communication=self.recorder.communication,
             losses=self.pace.losses,
         )
-        if state != "finished" and (unfinished := self.recorder.unfinished_seconds):
-            end.phase_seconds[phases.UNFINISHED] = unfinished
+        if unfinished := self.recorder.unfinished_seconds:
+            last = phases.ENDING if state == "finished" else phases.UNFINISHED
+            end.phase_seconds[last] = end.phase_seconds.get(last, 0.0) + unfinished
         self._output.record(end)
         if self.is_logging_rank:
             self._file(progress)

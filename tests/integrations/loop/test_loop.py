@@ -14,6 +14,7 @@ from tests.integrations.adapters import (
     wait_for_our_threads_to_end,
     windows,
 )
+from tests.support.clock import FakeClock
 from tests.support.ranks import run_ranks
 from tests.support.waiting import wait_until
 
@@ -221,3 +222,17 @@ def test_two_fabric_ranks_name_the_slow_loader(tmp_path):
     assert first.having("STRAGGLER: rank 1, data"), first.output
     assert windows()[0]["straggler"]["rank"] == 1
     assert not first.having("training goes on")
+
+
+def test_the_time_after_the_last_step_is_in_the_summary(log):
+    monitor, clock = TimeMonitor(), FakeClock()
+    monitor._clock = clock
+
+    def batches():
+        yield from range(3)
+        clock.advance(7)
+
+    with track(monitor) as run:
+        for _ in run.train(batches()):
+            clock.advance(1)
+    assert log.having("fit finished after 10 s: ending 70%, other 30%")
