@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Collection
+from heapq import nlargest
 from statistics import median
 
 _CHANGE_FACTOR = 1.25  # This far from the usual time, on the same side ...
@@ -88,6 +89,10 @@ class Pace:
     def seconds(self) -> float | None:
         if (usual := mean(self._window)) is None:
             return None
+        if _CHANGE_SAMPLES < len(self._window) < (self._window.maxlen or 0):
+            # Among few samples one hiccup weighs too much, so it too counts as the second largest.
+            largest, second = nlargest(2, self._window)
+            usual -= (largest - second) / len(self._window)
         if not self._recurring_seconds:
             return usual
         # Up to the last spike, unless the next is overdue: then they may have stopped.

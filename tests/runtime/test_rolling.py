@@ -54,3 +54,8 @@ def test_spikes_that_begin_late_in_a_run_count_and_fade_once_they_stop():
     durations = [1] * 5000 + ([1] * 11 + [37]) * 40
     assert pace_of(durations) == pytest.approx(4, rel=0.02)
     assert pace_of(durations + [1] * 20_000) < 1.1
+
+
+def test_one_early_hiccup_does_not_count_and_recurring_ones_do():
+    assert pace_of([1] * 9 + [4] + [1] * 9) == 1
+    assert pace_of([1, 1, 1, 4] * 5) == 1.75

@@ -38,7 +38,10 @@ def test_every_file_of_the_run_folder_is_read(stored):
     assert [report.culprits for report in record.stall_reports] == [(1,)]
     assert record.analysis.windows[0].straggler.rank == 1
     kinds = {"start", "pace", "window", "straggler", "checkpoint", "stall", "culprit", "recovered"}
-    assert {event.kind for event in record.events} == {*kinds, "end"}
+    logs = (stored / "run/events").glob("*/rank-0.jsonl")
+    written = {json.loads(line)["kind"] for log in logs for line in log.read_text().splitlines()}
+    assert {event.kind for event in record.events} == written >= {*kinds, "end"}
+    assert (record.job is not None) == (stored / "run/job.json").exists()
 
 
 def test_the_commands_open_it(stored, capsys):
