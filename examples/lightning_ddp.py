@@ -20,7 +20,7 @@ class Autoencoder(pl.LightningModule):
 
 
 if __name__ == "__main__":
-    monitor = TimeMonitor(update_progress_callback=lambda percent: print(f"{percent:.0f}% done"))
+    monitor = TimeMonitor(update_progress_callback=lambda percent: print(f"{int(percent)}% done"))
     trainer = pl.Trainer(
         callbacks=[monitor, DistProfiler()],
         accelerator="cpu",

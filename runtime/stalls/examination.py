@@ -101,7 +101,8 @@ class Examination:
             # A busy GPU may stand in any call before the one that its host is in.
             certain = device != "busy"
             return replace(seen, last=call.as_collective(), certain=certain, blocks_host=is_on_host)
-        last = self._history[-1].as_collective(finished=True) if self._history else None
+        last = None if seen.waiting else seen.last
+        last = self._history[-1].as_collective(finished=True) if self._history else last
         return Collectives(last, certain=seen.certain or device is not None)
 
     def _described(self, call: CommCall) -> Collective:

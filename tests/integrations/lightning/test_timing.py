@@ -116,7 +116,7 @@ def test_the_summary_accounts_for_the_wall_time(log):
     totals["forward"] += 200
     assert end["wall_seconds"] == sum(totals.values()) == run.monitor.progress.elapsed_seconds
     # What follows the last step belongs to no step.
-    assert end["phase_seconds"] == totals | {"other": 39 * COSTS["other"]}
+    assert end["phase_seconds"] == totals | {"other": 39 * COSTS["other"], "ending": COSTS["other"]}
     assert end["productive_share"] == pytest.approx((200 + 40 * 9) / 940)
     assert log.having("fit finished after 15m40s, 60% productive: forward 30%, other")
 
