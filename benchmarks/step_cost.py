@@ -122,6 +122,9 @@ def in_turns(layout, turns):
 
     ends, count = [], WARM_UP // TURN + turns + 1
     with contextlib.ExitStack() as jobs:
+        # Else gloo's threads may or may not push in before a wait, which moves a step by 20 µs.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        jobs.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         for name in CALLBACKS:
             ours, theirs = FORKING.Pipe()
             ends.append(ours)
