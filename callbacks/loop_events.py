@@ -1,6 +1,6 @@
 """The one interface through which an adapter reports its loop, to monitors and profilers alike."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -74,7 +74,10 @@ class LoopEvents(Portable):
         """An epoch that a limit cut short is not `whole`, and its length is not learned."""
 
     def enter(self, phase: str) -> None:
-        """A phase begins. This is the cheapest mark, for the hooks of every step."""
+        """A phase begins. This is the mark for the hooks of every step."""
+
+    def marker(self, phase: str) -> Callable[..., None] | None:
+        """A whole hook that enters the phase, until the run ends. None if no phase is timed."""
 
     def stay_in(self, phase: str) -> None:
         """A phase begins, unless it is the present one. DATA stands for any kind of fetch."""

@@ -1,4 +1,8 @@
-"""Marks for what a framework has no hook for, set on one of its objects for the length of a run."""
+"""Marks for what a framework has no hook for, set on one of its objects for the length of a run.
+
+Nothing here asks for the object's `__dict__`: from Python 3.11 on, that slows every later use of
+its attributes.
+"""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -27,15 +31,21 @@ def apply_patches(undo: ExitStack, callback: object, root: Any, patches: Iterabl
         owner = functools.reduce(lambda parent, part: getattr(parent, part, None), parents, root)
         if callable(original := getattr(owner, name, None)):
             wrapper = _PatchedMethod(_wrap(patch, callback, original))
-            wrapper.__wrapped__, wrapper.was_own = original, name in vars(owner)
-            vars(owner)[name] = wrapper
-            undo.callback(_remove, vars(owner), name, wrapper)
+            wrapper.__wrapped__, wrapper.was_own = original, _is_own(owner, name, original)
+            object.__setattr__(owner, name, wrapper)
+            undo.callback(_remove, owner, name, wrapper)
             continue
         found_all = False
         if not patch.optional:
             missing = f"this {type(root).__name__} has no {patch.path}"
             warn_once(f"{missing}, so that time is counted with the phase before it")
     return found_all
+
+
+def _is_own(owner: object, name: str, method: Any) -> bool:
+    """Whether the object holds this method itself, and does not get it from its class."""
+    bind = getattr(getattr(type(owner), name, None), "__get__", None)
+    return bind is None or bind(owner, type(owner)) != method
 
 
 def _wrap(patch: Patch, callback: object, original: Callable[..., Any]) -> Any:
@@ -67,12 +77,14 @@ class _PatchedMethod(functools.partial[Any]):
         return functools.partial, (self.__wrapped__,)
 
 
-def _remove(attributes: dict[str, Any], name: str, wrapper: Any) -> None:
+def _remove(owner: object, name: str, wrapper: Any) -> None:
     # Two callbacks may end in the order they began. The inner wrapper then stays until the outer
     # one goes, so it is first made to call only the original.
     wrapper.__setstate__((wrapper.__wrapped__, (), None, vars(wrapper)))
-    while isinstance(top := attributes.get(name), _PatchedMethod) and top.func is top.__wrapped__:
+    while isinstance(top := getattr(owner, name, None), _PatchedMethod):
+        if top.func is not top.__wrapped__:
+            break
         if top.was_own:
-            attributes[name] = top.__wrapped__
+            object.__setattr__(owner, name, top.__wrapped__)
         else:
-            del attributes[name]
+            object.__delattr__(owner, name)

@@ -66,7 +66,7 @@ class BaseMonitor(LoopEvents):
         "_until_wake",
     )
     _clock: Callable[[], float] | None = None
-    _end_step: Callable[[int], None] | None = None
+    _end_step: Callable[[int, str], None] | None = None
     _until_wake = _NEVER
     _fetch_phase = phases.DATA
     _first_line_is_due = False
@@ -300,14 +300,18 @@ class BaseMonitor(LoopEvents):
             if not run.job.was_signalled():  # The rest of an epoch that it cuts short is not done.
                 run.tracker.end_epoch(whole)
 
+    def marker(self, phase: str) -> Callable[..., None] | None:
+        return run.recorder.marker(phase) if (run := self._open_run) else None
+
     def begin_fetch(self, only_after: str | None = None) -> None:
         if only_after is None or (self._run and self._run.recorder.phase_now == only_after):
             self.enter(self._fetch_phase)
 
     def end_batch(self, count: int = 1, then: str = phases.DATA) -> None:
         if count > 0 and self._end_step:
-            self._end_step(count)
-        self.enter(then)
+            self._end_step(count, then)
+        else:
+            self.enter(then)
         self._fetch_phase = phases.DATA
         self._until_wake -= count
         if self._until_wake <= 0:

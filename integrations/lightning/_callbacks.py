@@ -21,11 +21,17 @@ from ._base import LightningCallback
 from ._patches import PATCHES
 
 _CHECKPOINT_KEY = "stepwatch"
-_IDLE_HOOKS = ("on_before_zero_grad", "on_validation_batch_start", "on_after_backward")
+_PLAIN_HOOKS = {  # The phase that each only marks, if any.
+    "on_before_zero_grad": None,
+    "on_validation_batch_start": None,
+    "on_before_backward": BACKWARD,
+    "on_after_backward": FORWARD,
+    "on_before_optimizer_step": OPTIMIZER,
+}
 
 
 class LightningAdapter(LoopEvents, LightningCallback):
-    _live: ClassVar[tuple[str, ...]] = ("_trainer", "_restored", "_after_batch", *_IDLE_HOOKS)
+    _live: ClassVar[tuple[str, ...]] = ("_trainer", "_restored", "_after_batch", *_PLAIN_HOOKS)
     _trainer: Any = None
     _restored: Any = None
     _after_batch = phases.DATA
@@ -100,9 +106,10 @@ class LightningAdapter(LoopEvents, LightningCallback):
             apply_patches(undo, self, trainer, PATCHES["whole validations"])
         # Lightning spends more on calling a hook than a mark costs, but passes over None.
         # In automatic optimization, the optimizer or the batch's end follows backward at once.
-        for name in _IDLE_HOOKS if pl_module.automatic_optimization else _IDLE_HOOKS[:-1]:
+        idle = {"on_after_backward": None} if pl_module.automatic_optimization else {}
+        for name, phase in (_PLAIN_HOOKS | idle).items():
             if getattr(type(self), name) is getattr(LightningAdapter, name):
-                setattr(self, name, None)
+                setattr(self, name, phase and self.marker(phase))
 
     @guarded
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:

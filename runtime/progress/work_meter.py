@@ -14,6 +14,8 @@ Work = Callable[[Any], Any]
 _MOST_PARTS = 16
 _MOST_UNREAD = 100_000
 _RECENT_BATCHES = 16
+_SEQUENCES = (list, tuple)
+_MAPPINGS = (dict, Mapping)  # A plain dict is recognised far sooner.
 
 
 class Rates(NamedTuple):
@@ -121,9 +123,9 @@ def samples_in(batch: Any, depth: int = 3) -> int | None:
     """The first dimension of the batch's first array, or the length of its lists of samples."""
     if shape := getattr(batch, "shape", None):
         return int(shape[0])
-    if isinstance(batch, list | tuple):
+    if isinstance(batch, _SEQUENCES):
         parts = batch[:_MOST_PARTS]
-    elif isinstance(batch, dict | Mapping):  # A plain dict is recognised far sooner.
+    elif isinstance(batch, _MAPPINGS):
         parts = list(islice(batch.values(), _MOST_PARTS))
     else:
         return None
@@ -131,7 +133,7 @@ def samples_in(batch: Any, depth: int = 3) -> int | None:
         if shape := getattr(part, "shape", None):
             return int(shape[0])
     # Images of different sizes come as a list, beside a list of as many targets.
-    lengths = {len(part) if isinstance(part, list | tuple) else 0 for part in parts}
+    lengths = {len(part) if isinstance(part, _SEQUENCES) else 0 for part in parts}
     if len(lengths) == 1 and all(lengths):
         return lengths.pop()
     return next(filter(None, (samples_in(part, depth - 1) for part in parts if depth)), None)

@@ -51,7 +51,7 @@ def around_calls(
 
     If it returns something true, `ends` follows the call, also after an exception.
     """
-    layer, what = _Layer(vars(owner)[name]), f"timing {name}"
+    layer, what = Layer(owner, name), f"timing {name}"
 
     @uncompiled
     def stand_in(*args: Any, **kwargs: Any) -> Any:
@@ -79,18 +79,24 @@ def around_calls(
             finally:
                 _set_compiler(compiler)
 
-    is_extension_class = isinstance(owner, type) and issubclass(owner, _PYBIND_OBJECT)
-    installed = _OfExactClass(owner, layer, stand_in) if is_extension_class else stand_in
-    vars(installed)["stepwatch_layer"], layer.installed_id = layer, id(installed)
-    setattr(owner, name, installed)
-    undo.callback(_remove, layer, owner, name)
+    layer.install(undo, stand_in)
 
 
-class _Layer:
+class Layer:
     """A stand-in's place in the chain of wrappers around one function."""
 
-    def __init__(self, original: Any) -> None:
-        self.original, self.installed_id, self.is_idle = original, 0, False
+    def __init__(self, owner: Any, name: str) -> None:
+        self._owner, self._name = owner, name
+        self.original, self.installed_id, self.is_idle = vars(owner)[name], 0, False
+
+    def install(self, undo: ExitStack, stand_in: Any) -> None:
+        """The stand-in calls `original`, and does nothing else once the layer `is_idle`."""
+        owner = self._owner
+        if isinstance(owner, type) and issubclass(owner, _PYBIND_OBJECT):
+            stand_in = _OfExactClass(owner, self, stand_in)
+        vars(stand_in)["stepwatch_layer"], self.installed_id = self, id(stand_in)
+        setattr(owner, self._name, stand_in)
+        undo.callback(_remove, self, owner, self._name)
 
 
 class _OfExactClass:
@@ -99,7 +105,7 @@ class _OfExactClass:
     pybind11 would take it for a subclass's override of the C++ method, and call it without end.
     """
 
-    def __init__(self, owner: type, layer: _Layer, stand_in: Callable[..., Any]) -> None:
+    def __init__(self, owner: type, layer: Layer, stand_in: Callable[..., Any]) -> None:
         self._owner, self._layer, self._stand_in = owner, layer, stand_in
 
     @uncompiled
@@ -113,7 +119,7 @@ class _OfExactClass:
         return self._stand_in(*args, **kwargs)
 
 
-def _remove(layer: _Layer, owner: Any, name: str) -> None:
+def _remove(layer: Layer, owner: Any, name: str) -> None:
     """Runs on several threads end in any order. Under a wrapper of another's, it stays, idle."""
     layer.is_idle = True
     top = vars(owner)[name]
@@ -129,7 +135,7 @@ def _past_the_idle(function: Any) -> Any:
     return function
 
 
-def _layer_of(function: Any) -> _Layer | None:
+def _layer_of(function: Any) -> Layer | None:
     """`functools.wraps` copies the attribute to a wrapper that is not ours."""
-    layer: _Layer | None = getattr(function, "stepwatch_layer", None)
+    layer: Layer | None = getattr(function, "stepwatch_layer", None)
     return layer if layer and layer.installed_id == id(function) else None

@@ -13,10 +13,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
 
 from ..steps.recorder import Recorder
+from ..steps.timeline import WAIT_BEGINS, WAIT_ENDS
 from .cuda_timer import CudaTimer
-from .stand_ins import around_calls, uncompiled
+from .stand_ins import Layer, around_calls, uncompiled
 
 # A version of torch has most of these. Since 2.8, NCCL runs a synchronous one on the caller's
 # stream, and no wait follows it.
@@ -38,17 +40,41 @@ class Waits:
         self._recorder, self._undo, self._thread = recorder, undo, get_ident()
         self._streams: _StreamWaits | None = None
         for owner, name in (
-            (dist.Work, "wait"),
             (torch._C.Future, "wait"),
             (_functional_collectives(), "wait_tensor"),
             (dist, "_broadcast_coalesced"),  # DDP's buffers
             (dist.ProcessGroup, "monitored_barrier"),
         ):
             around_calls(undo, owner, name, self._begins, recorder.end_wait)
+        self._on_host = undo.enter_context(ExitStack())
+        self._time_handles_on_host()
 
     def follow_streams(self, timer: CudaTimer) -> None:
         """From now on, a wait counts where it holds the stream that the timer is on."""
         self._streams = _StreamWaits(self._recorder, timer, self._is_training, self._undo)
+        self._on_host.close()
+        around_calls(self._undo, dist.Work, "wait", self._begins, self._recorder.end_wait)
+
+    def _time_handles_on_host(self) -> None:
+        """Nearly every collective ends in this wait, so its stand-in calls no function of ours."""
+        layer, thread = Layer(dist.Work, "wait"), self._thread
+        note, clock = self._recorder.note, self._recorder.clock
+
+        @uncompiled
+        def wait(*args: Any, **kwargs: Any) -> Any:
+            if (
+                is_dynamo_compiling()
+                or layer.is_idle
+                or (get_ident() != thread and _backward_pass_id() < 0)
+            ):
+                return layer.original(*args, **kwargs)
+            note((WAIT_BEGINS, clock()))
+            try:
+                return layer.original(*args, **kwargs)
+            finally:
+                note((WAIT_ENDS, clock()))
+
+        layer.install(self._on_host, wait)
 
     def _begins(self, *args: Any, **kwargs: Any) -> bool:
         if self._streams:

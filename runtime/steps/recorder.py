@@ -52,18 +52,22 @@ class Recorder:
         self._alive_at = -math.inf
         self.before_pause: Callable[[], None] = lambda: None
         """Called on the training thread as a phase begins that may hold the GIL for long."""
-        note = self._marks.extend
+        self.note = note = self._marks.extend
+        """Takes a label and its time, for the host alone."""
 
         def enter(phase: str) -> None:
             note((phase, clock()))
             if self._device:
                 self._device.stamp(phase)
 
-        def end_step(batches: int = 1) -> None:
-            note((batches, clock()))
+        def end_step(batches: int = 1, then: str | None = None) -> None:
+            now = clock()
+            note((batches, now, then, now) if then else (batches, now))
             self.steps_ended[0] += batches
             if self._device:
                 self._device.stamp(batches)
+                if then:
+                    self._device.stamp(then)
 
         def begin_wait() -> None:
             """The rank waits for others, until `end_wait` or the next mark. Its phase stays."""
@@ -80,6 +84,17 @@ class Recorder:
 
         self.enter, self.end_step = enter, end_step
         self.begin_wait, self.end_wait = begin_wait, end_wait
+
+    def marker(self, phase: str) -> Callable[..., None]:
+        """`enter(phase)` as a hook that takes any arguments, and costs a single call."""
+        note, clock = self.note, self.clock
+
+        def mark(*_: object) -> None:
+            note((phase, clock()))
+            if self._device:
+                self._device.stamp(phase)
+
+        return mark
 
     def use_device(self, device: Any) -> None:
         """Time all that follows on this device."""

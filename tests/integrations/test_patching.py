@@ -32,6 +32,22 @@ def test_two_patches_come_off_in_either_order(attributes, first_out):
     assert vars(owner) == attributes
 
 
+def test_the_objects_dict_is_not_asked_for_since_that_slows_its_attributes():
+    asked = []
+
+    class Watched(Owner):
+        def __getattribute__(self, name):
+            asked.append(name)
+            return super().__getattribute__(name)
+
+    owner = Watched()
+    with ExitStack() as undo:
+        append_to_result(undo, owner, "0")
+        assert owner.method("v") == "v0"
+    assert "method" in asked and "__dict__" not in asked
+    assert vars(owner) == {}
+
+
 def test_a_method_that_is_gone_costs_a_warning(log):
     assert not apply_patches(ExitStack(), None, Owner(), [Patch("gone.method", optional=True)])
     assert log.warnings == []
