@@ -1,9 +1,20 @@
 """The shape of all our threads: named, daemonic, asleep on an event, and guarded."""
 
+import sys
 import threading
 from collections.abc import Callable
 
 from .guard import shielded
+
+
+def leave_python_traces() -> None:
+    """For a thread of ours that is about to sleep.
+
+    Older torch loses a trace with stacks in which a thread wakes from a sleep that it began
+    in an earlier one.
+    """
+    if sys.getprofile():
+        sys.setprofile(None)
 
 
 class Ticker:
@@ -39,6 +50,7 @@ class Ticker:
 
     def _run(self) -> None:
         while not self._stopped:
+            leave_python_traces()
             self._woken.wait(self.seconds)
             self._woken.clear()
             if not self._stopped:

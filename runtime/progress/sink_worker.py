@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from ...common.log import warn
+from ...common.ticker import leave_python_traces
 from ...formats.progress import Progress
 from .sink_errors import SinkError
 
@@ -76,6 +77,7 @@ class SinkWorker:
         pause = _FIRST_RETRY_SECONDS
         while self._deadline is None or progress is not self._newest:
             delivered = self._attempt(self._sink, progress)
+            leave_python_traces()
             with self._changed:
                 if delivered:
                     pause = _FIRST_RETRY_SECONDS
@@ -106,6 +108,7 @@ class SinkWorker:
 
     def _wait_for_news(self, sent: Progress) -> None:
         def is_urgent() -> bool:
+            leave_python_traces()  # Each sleep follows a call of this.
             newest = self._newest
             has_news = newest.state != sent.state or newest.alerts != sent.alerts
             return has_news or self._deadline is not None

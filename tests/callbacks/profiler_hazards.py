@@ -22,6 +22,9 @@ from torch.profiler import profile, schedule
 
 from stepwatch.callbacks.profiler.dist_profiler import DistProfiler
 from stepwatch.callbacks.profiler.scheduled_profiler import ScheduledProfiler
+from stepwatch.common.ticker import Ticker
+from stepwatch.formats.progress import Progress
+from stepwatch.runtime.progress.sink_worker import SinkWorker
 from tests.callbacks.profiling import Zeros, as_validation, begin, names, traces, train
 from tests.support.waiting import wait_until
 
@@ -393,6 +396,24 @@ def unwritable_scratch():
     tempfile.tempdir = os.devnull
     train(two_windows(DistProfiler), 11)
     users_profile()
+
+
+@hazard
+def our_threads_sleep_from_one_window_into_the_next():
+    calls = []
+    ticker = Ticker("sleeper", 600, lambda: calls.append("tick"))
+    sink = SinkWorker(calls.append)
+
+    def wake_both(step):
+        if step in (0, 3, 8):
+            calls.clear()
+            ticker.wake()
+            sink.send(Progress(train_step=step))
+            wait_until(lambda: len(calls) == 2)
+            wait_until(lambda: ticker._woken._cond._waiters and sink._changed._waiters)
+
+    ticker.start()
+    train(two_windows(level="full"), 11, each=wake_both)
 
 
 @hazard

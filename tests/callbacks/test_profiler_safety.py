@@ -52,6 +52,7 @@ def outcome(folder):
         ("exit_in_warm_up", [], "the run ended at step 1"),
         ("thread_ends_while_recording", PART, PARTIAL),
         ("exception_without_a_hook", PART, PARTIAL),
+        ("our_threads_sleep_from_one_window_into_the_next", BOTH, "trace of steps 8-9"),
         ("compiled", BOTH, "trace of steps 8-9"),
     ],
 )
