@@ -105,6 +105,11 @@ class SimulatedGpu:
                     "memory_allocated": lambda index: self.allocated,
                     "memory_reserved": lambda index: self.allocated,
                     "current_device": lambda: 0,
+                    "default_stream": lambda index: self.streams[0],
+                    "get_device_properties": lambda device: SimpleNamespace(total_memory=80 << 30),
+                    "memory_stats_as_nested_dict": lambda device: {
+                        "allocated_bytes": {"all": {"current": self.allocated, "peak": 1 << 30}}
+                    },
                 },
             ),
             (torch.cuda.streams, {"Event": Event}),

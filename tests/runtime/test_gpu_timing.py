@@ -3,7 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 import torch
@@ -313,6 +313,24 @@ def test_without_a_model_a_fetch_behind_the_gpus_work_costs_nothing(
         gpu.catch_up()
     parts = {part: seconds for part, seconds in monitor.progress.phase_seconds.items() if seconds}
     assert parts == {"backward": 20, "other": 10}
+
+
+def test_the_devices_memory_reaches_the_event_log(gpu, monkeypatch, no_faults, without_reports):
+    monkeypatch.setattr(dist, "is_initialized", lambda: False)
+    monitor = TimeMonitor(progress_seconds=0.02)
+    monitor._clock, gpu.allocated = gpu.clock, 200_000_000
+
+    def logged():
+        return [each["device_mb"] for each in events("usage") if each.get("device_mb")]
+
+    with track(monitor) as run:
+        for _ in run.train(range(3000)):
+            gpu.clock.advance(1)
+            time.sleep(0.02)
+            with suppress(ValueError):  # The log is not there yet, or is being written.
+                if logged():
+                    break
+    assert logged()[0][0] == 200
 
 
 @pytest.mark.gpu
