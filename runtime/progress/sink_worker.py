@@ -77,12 +77,12 @@ class SinkWorker:
         pause = _FIRST_RETRY_SECONDS
         while self._deadline is None or progress is not self._newest:
             delivered = self._attempt(self._sink, progress)
-            leave_python_traces()
             with self._changed:
                 if delivered:
                     pause = _FIRST_RETRY_SECONDS
                     self._wait_for_news(progress)
                 else:
+                    leave_python_traces()
                     self._changed.wait_for(lambda: self._deadline is not None, self._wait(pause))
                     pause = min(pause * 2, _LONGEST_RETRY_SECONDS)
                 progress = self._newest

@@ -26,7 +26,7 @@ class DdpWatch:
     ) -> None:
         self._recorder, self._undo, self._on_forward = recorder, undo, on_forward
         self._thread = get_ident()
-        self._adopted: dict[int, weakref.ref[Any]] = {}
+        self._adopted: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._to_read: Any = None
         self._first_call: float | None = None
         self._next_reading = 0.0
@@ -39,8 +39,8 @@ class DdpWatch:
             return False
         if self._on_forward:
             self._on_forward()
-        if (adopted := self._adopted.get(id(ddp))) is None or adopted() is not ddp:
-            self._adopted[id(ddp)] = weakref.ref(ddp)
+        if id(ddp) not in self._adopted:
+            self._adopted[id(ddp)] = ddp
             self._adopt(ddp)
         now = time.monotonic()
         if now < self._next_reading or not ddp.require_backward_grad_sync:
