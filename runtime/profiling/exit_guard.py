@@ -4,15 +4,22 @@ Only the thread that started torch's profiler may stop it, and a process that en
 records crashes.
 """
 
+import atexit
 import ctypes
 import os
 import threading
 import weakref
 from collections.abc import Callable
 
+import psutil
+
 from ...common.guard import shielded
+from ...common.polling import comes_true
+
+_THREAD_END_SECONDS = 2.0
 
 _for_main_thread: list[Callable[[], None]] = []
+_outlived: set[int | None] = set()
 
 
 class _ThreadToken:
@@ -47,6 +54,22 @@ class ExitGuard:
             with shielded("stopping the profiler"):
                 self._stop()
             self.thread_has_ended = True
+
+
+def outlive_this_thread() -> None:
+    """For a thread whose C++ storage holds Python objects. It frees them after `join` has
+    returned, and aborts the process if Python has begun to shut down by then."""
+    _outlived.add(threading.get_native_id())
+
+
+@atexit.register
+def _wait_for_ended_threads() -> None:
+    if ended := _outlived - {thread.native_id for thread in threading.enumerate()}:
+        with shielded("waiting for the profiled thread's end"):
+            process = psutil.Process()
+            comes_true(
+                lambda: ended.isdisjoint(each.id for each in process.threads()), _THREAD_END_SECONDS
+            )
 
 
 def on_main_thread(call: Callable[[], None]) -> None:

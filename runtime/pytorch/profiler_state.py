@@ -20,6 +20,8 @@ import torch
 import torch.autograd.profiler_legacy
 import torch.distributed as dist
 
+from ..profiling.exit_guard import outlive_this_thread
+
 _STEP_COUNTER = "ProfilerStep"  # torch.profiler.profile adds it when made, removes it at __exit__.
 _ATTACHED = "stepwatch.attached"
 # Each of torch's profilers calls one of these before it changes anything.
@@ -72,6 +74,7 @@ def keep_in_thread_state(key: str, value: object) -> None:
     if value is None and hasattr(binding, "_remove_obj_from_tls"):
         binding._remove_obj_from_tls(key)
         return
+    outlive_this_thread()
     # Older torch releases a reference that it never took. A fresh list shows whether it did.
     holder = [value]
     references = sys.getrefcount(holder)

@@ -3,6 +3,7 @@
 Forking after the imports saves seconds for each. A hazard's folder gets `log` and `status`.
 """
 
+import functools
 import itertools
 import os
 import resource
@@ -10,6 +11,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -25,6 +27,7 @@ from stepwatch.callbacks.profiler.scheduled_profiler import ScheduledProfiler
 from stepwatch.common.ticker import Ticker
 from stepwatch.formats.progress import Progress
 from stepwatch.runtime.progress.sink_worker import SinkWorker
+from stepwatch.runtime.pytorch import profiler_state
 from tests.callbacks.profiling import Zeros, as_validation, begin, names, traces, train
 from tests.support.waiting import wait_until
 
@@ -315,6 +318,24 @@ def exit_while_a_daemon_thread_records():
 
     threading.Thread(target=work, daemon=True).start()
     assert recording.wait(60)
+
+
+class _SlowToFree:
+    def __init__(self, seconds):
+        self.sleep = functools.partial(time.sleep, seconds)
+
+    def __del__(self):
+        self.sleep()
+
+
+@hazard
+def exit_while_an_ended_thread_frees_its_state():
+    def work():
+        train(two_windows(), 11)
+        profiler_state.keep_in_thread_state("slow", _SlowToFree(0.3))
+
+    on_thread(work)
+    sys.modules["freed_as_python_ends"] = _SlowToFree(0.6)
 
 
 @hazard
