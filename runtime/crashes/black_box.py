@@ -11,7 +11,8 @@ from ...common.forks import at_fork, fork_safe
 from ...common.processes import handler_in_c
 from ..stalls.processes import nameless_file
 
-STEPS_DONE, IS_IN_A_STEP, IS_STALLED, IS_OPEN = range(4)
+# PAUSED_AFTER: the steps done when the rank was last seen outside a step, or -1 while it is in one.
+STEPS_DONE, PAUSED_AFTER, IS_STALLED, IS_OPEN = range(4)
 _BYTES = 32
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE")
 

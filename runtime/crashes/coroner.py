@@ -27,6 +27,7 @@ class Papers(TypedDict):
     folder: str
     notice: str
     sinks: str  # Pickled, in hex. Only a job of one process gives any.
+    secrets: dict[str, str]  # The sinks' variables, which may be younger than the helper.
 
 
 class Death(NamedTuple):
@@ -41,7 +42,7 @@ class Death(NamedTuple):
 
 
 class Coroner:
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, death_bell: list[int]) -> None:
         self._pid = pid
         self._runs: dict[str, tuple[Papers, int, int]] = {}
         self._memory: tuple[int, int] | None = None
@@ -49,10 +50,8 @@ class Coroner:
             time.monotonic() + _FIRST_LOOK_SECONDS,
             _count_oom_kills(),
         )
-        self.death_bell: list[int] = []
+        self.death_bell = death_bell
         """Becomes readable as the rank dies, where the system has such a thing."""
-        with suppress(AttributeError, OSError):
-            self.death_bell = [os.pidfd_open(pid)]
 
     def hear(self, descriptors: list[int], run: str, papers: Papers | None) -> None:
         if papers:
@@ -82,7 +81,7 @@ class Coroner:
 
         with suppress(OSError, IndexError):
             fields = Path(f"/proc/{self._pid}/stat").read_bytes().rpartition(b")")[2].split()
-            if fields[0] == b"Z":
+            if fields[0] in (b"Z", b"X"):
                 return os.waitstatus_to_exitcode(int(fields[49]))
         with suppress(OSError, IndexError):  # From Linux 6.15 on, it outlives the process.
             asked = struct.pack("Q56x", _PIDFD_INFO_EXIT)

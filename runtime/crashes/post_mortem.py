@@ -16,7 +16,7 @@ from ...common.log import warn
 from ...formats.stall_report import TRAINING_THREAD, Frame, Stack
 from ..run.finding import Finding
 from ..stalls.stacks import read_dump
-from .black_box import IS_IN_A_STEP, IS_OPEN, IS_STALLED, STEPS_DONE, cells_of
+from .black_box import IS_OPEN, IS_STALLED, PAUSED_AFTER, STEPS_DONE, cells_of
 from .coroner import Death, Papers
 from .crash import Crash, CrashNotice
 
@@ -79,7 +79,7 @@ def _as_crash(death: Death) -> Crash | None:
         cause += ", as the kernel's OOM killer ran" * death.oom_killer_ran
     elif line := users_line(frames):
         cause += f" ({os.path.basename(line.file)}:{line.line})"
-    step = cells[STEPS_DONE] + cells[IS_IN_A_STEP]
+    step = cells[STEPS_DONE] + (cells[STEPS_DONE] != cells[PAUSED_AFTER])
     return Crash(
         ranks=(papers["rank"],),
         host=papers["host"],
@@ -117,6 +117,7 @@ def _deliver(finding: Finding, papers: Papers) -> None:
         output.record(finding.to_event())
         output.flush()
     if papers["sinks"]:
+        os.environ.update(papers["secrets"])
         last = Progress(run_id=papers["run_id"])
         with suppress(OSError):
             last = decode(output.folder.read_bytes("progress.json"), Progress, "progress.json")

@@ -1,5 +1,6 @@
 """A rank's part in naming the first to die: its own exception, and the news of another's death."""
 
+import os
 import pickle
 import sys
 import time
@@ -19,7 +20,7 @@ from ..run.run import Run
 from ..stalls.local_rank import ThisRank
 from ..stalls.messages import STALLS, StallState
 from ..steps.phases import STEP_PHASES
-from .black_box import IS_IN_A_STEP, IS_STALLED, STEPS_DONE, BlackBox
+from .black_box import IS_STALLED, PAUSED_AFTER, STEPS_DONE, BlackBox
 from .coroner import Papers
 from .crash import Crash, CrashNotice
 from .exceptions import describe, exception_of, follows_from_another_rank, is_deliberate
@@ -66,6 +67,7 @@ class CrashWatch:
                 folder=folder.address(""),
                 notice=self._notice.path,
                 sinks=_for_the_helper(sinks) if run.world_size == 1 else "",
+                secrets={k: v for k, v in os.environ.items() if k.startswith("STEPWATCH_")},
             )
             files = self._box.shared.fileno(), self._box.last_stacks
             if not run.helper.tell("coroner", *files, run=run.id, papers=papers):
@@ -75,7 +77,7 @@ class CrashWatch:
         position, now, run = self._recorder.position(), self._recorder.clock(), self._run
         self._was_stalling = is_stalling
         if box := self._box:
-            box.cells[IS_IN_A_STEP] = position.phase in STEP_PHASES
+            box.cells[PAUSED_AFTER] = -1 if position.phase in STEP_PHASES else position.step
             box.cells[IS_STALLED] = is_stalling
         if self._is_known or run.world_size == 1:
             return

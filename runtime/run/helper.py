@@ -17,8 +17,8 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -57,13 +57,13 @@ class Helper:
         if os.name == "posix" and not getattr(sys, "frozen", False) and not _adopts_orphans():
             self._socket, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
             self._socket.setblocking(False)
-            command = python_command(watch, theirs.fileno(), os.getpid())
-            with theirs, suppress(OSError):
+            with theirs, _death_bell() as bell, suppress(OSError):
+                command = python_command(watch, theirs.fileno(), bell, os.getpid())
                 # The shell ends at once. In a session of its own, the helper hears no Ctrl-C.
                 subprocess.run(
                     ["/bin/sh", "-c", _IN_THE_BACKGROUND, "sh", *command],
                     stdout=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=[theirs.fileno(), *bell],
                     cwd="/",
                     start_new_session=True,
                     check=False,
@@ -119,6 +119,19 @@ class Helper:
             self._socket.close()
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+@contextmanager
+def _death_bell() -> Iterator[list[int]]:
+    """Opened here, since a rank can be gone, with its exit status, before its helper is up."""
+    bell: list[int] = []
+    with suppress(AttributeError, OSError):
+        bell.append(os.pidfd_open(os.getpid()))
+    try:
+        yield bell
+    finally:
+        for descriptor in bell:
+            os.close(descriptor)
 
 
 def _adopts_orphans() -> bool:

@@ -20,10 +20,11 @@ _Result = TypeVar("_Result")
 _TICK_SECONDS = 0.2
 
 
-def watch(descriptor: int, pid: int) -> None:
+def watch(descriptor: int, death_bell: list[int], pid: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The system then reaps the side processes.
     rank = socket.socket(fileno=descriptor)
-    sentinel, backstop, coroner = Sentinel(rank.send), SigtermBackstop(pid), Coroner(pid)
+    sentinel, backstop = Sentinel(rank.send), SigtermBackstop(pid)
+    coroner = Coroner(pid, death_bell)
     # The side process ends first, since it writes into the folders.
     with ExitStack() as folders, ExitStack() as side, suppress(ConnectionError):
         while _rank_has_spoken(rank, pid, sentinel, backstop, coroner):

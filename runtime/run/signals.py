@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from ...common.forks import at_fork
 from ...common.guard import shielded
@@ -27,6 +28,7 @@ from .sigterm_backstop import LAST_WORDS_SECONDS
 _REACTION_SECONDS = {"SIGTERM": 900.0, "SIGINT": 60.0, "SIGHUP": 60.0, "SIGUSR1": 60.0}
 _REACTION_SECONDS["SIGUSR2"] = _REACTION_SECONDS["SIGUSR1"]
 
+_set_wakeup_fd = signal.set_wakeup_fd
 _set_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
     ("PyOS_setsig", ctypes.pythonapi)
 )
@@ -43,7 +45,7 @@ _HANDLER = _DefaultAction(signal.SIG_DFL)
 _watches: list["SignalWatch"] = []
 _sockets: list[socket.socket] = []  # Never closed: Python may still write to the descriptor.
 _installed_in_c: int | None = None
-_is_dying = False
+_is_dying = _is_lent = False
 _speaker = Worker("signal")
 _forking = threading.local()
 
@@ -56,14 +58,11 @@ class SignalWatch:
         self.heard: dict[str, float] = {}
         self.closing_thread: int | None = None
         """It is concluding the run anyway, so a SIGTERM lets it go on as far as `close`."""
-        self._told: tuple[bool, bool] | None = None
+        self._told: tuple[bool, bool, bool] | None = None
         _read_signals()  # Those from before this run say nothing about it.
         if _watches or (os.name == "posix" and _is_main_thread() and _take_wakeup_socket()):
             _watches.append(self)
-            # Only the helper can end a process whose threads all wait for the GIL.
-            if self._tell_helper() and _is_main_thread() and handler_in_c(signal.SIGTERM) is None:
-                _install()
-                self._tell_helper()
+            self.handle_sigterm()
 
     @property
     def signal(self) -> str | None:
@@ -91,10 +90,18 @@ class SignalWatch:
             _uninstall()
             self.helper.tell("sigterm", is_fatal=False, was_heard=False)
 
+    def handle_sigterm(self) -> None:
+        # Only the helper can end a process whose threads all wait for the GIL.
+        is_free = _is_main_thread() and handler_in_c(signal.SIGTERM) is None
+        if self._tell_helper() and is_free and not _is_lent:
+            _install()
+            self._tell_helper()
+
     def _tell_helper(self) -> bool:
-        news = _is_installed(), self.signal == "SIGTERM"
+        news = _is_installed(), self.signal == "SIGTERM", _is_lent
+        wakeups = () if _is_lent else (_sockets[0].fileno(),)
         if news != self._told and self.helper.tell(
-            "sigterm", _sockets[0].fileno(), is_fatal=news[0], was_heard=news[1]
+            "sigterm", *wakeups, is_fatal=news[0], was_heard=news[1]
         ):
             self._told = news
         return news == self._told
@@ -106,15 +113,32 @@ def _is_main_thread() -> bool:
 
 def _take_wakeup_socket() -> bool:
     """An event loop that handles signals has set its own, and keeps it."""
+    global _is_lent
     if not _sockets:
         _sockets.extend(socket.socketpair())
         for end in _sockets:
             end.setblocking(False)
-    ours = _sockets[1].fileno()
-    if (earlier := signal.set_wakeup_fd(ours, warn_on_full_buffer=False)) in (-1, ours):
-        return True
-    signal.set_wakeup_fd(earlier)
-    return False
+    ours, _is_lent = _sockets[1].fileno(), False
+    if (earlier := _set_wakeup_fd(ours, warn_on_full_buffer=False)) not in (-1, ours):
+        _set_wakeup_fd(earlier)
+        return False
+    if signal.set_wakeup_fd is _set_wakeup_fd:
+        signal.set_wakeup_fd = _lend_wakeup_socket
+    return True
+
+
+def _lend_wakeup_socket(descriptor: int, /, **options: Any) -> int:
+    """Stands in for `set_wakeup_fd`. While an event loop has the socket's place, a blocked rank
+    would not hear SIGTERM, so for that time it dies of it at once."""
+    global _is_lent
+    earlier = _set_wakeup_fd(descriptor, **options)
+    with shielded("listening for signals"):
+        _is_lent = not (descriptor == -1 and _watches and _take_wakeup_socket())
+        if _is_lent and _is_installed():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for watch in _watches:
+            watch.handle_sigterm()
+    return -1 if _sockets and earlier == _sockets[1].fileno() else earlier
 
 
 def _read_signals() -> set[str]:
@@ -140,14 +164,16 @@ def _is_installed() -> bool:
 
 
 def _uninstall() -> None:
+    if signal.set_wakeup_fd is _lend_wakeup_socket:
+        signal.set_wakeup_fd = _set_wakeup_fd
     if not _is_main_thread():
         if _is_installed():
             _set_c_handler(signal.SIGTERM, None)
         return
     if _is_installed():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if (earlier := signal.set_wakeup_fd(-1)) != _sockets[1].fileno():
-        signal.set_wakeup_fd(earlier)
+    if (earlier := _set_wakeup_fd(-1)) != _sockets[1].fileno():
+        _set_wakeup_fd(earlier)
 
 
 def _die() -> None:

@@ -1,5 +1,6 @@
 """Jobs that get a signal at step 30 of 100. Each case runs in a process of its own."""
 
+import _signal
 import asyncio
 import ctypes
 import multiprocessing
@@ -48,14 +49,30 @@ def while_the_run_ends():
     train(lambda: 1 / 0)
 
 
-def blocked_in_c():
-    def block():
-        threading.Timer(0.05, terminate).start()
-        mutex = ctypes.create_string_buffer(64)
-        for _ in range(2):  # Like a collective, this wait returns for no signal.
-            ctypes.CDLL(None).pthread_mutex_lock(mutex)
+def block():
+    threading.Timer(0.05, terminate).start()
+    threading.Timer(30, os._exit, [3]).start()
+    mutex = ctypes.create_string_buffer(64)
+    for _ in range(2):  # Like a collective, this wait returns for no signal.
+        ctypes.CDLL(None).pthread_mutex_lock(mutex)
 
+
+def blocked_in_c():
     train(block)
+
+
+def event_loop_that_handles(number):
+    loop = asyncio.new_event_loop()
+    loop.add_signal_handler(number, loop.stop)
+    return loop
+
+
+def blocked_after_an_event_loop():
+    train(lambda: (event_loop_that_handles(signal.SIGTERM).close(), block()))
+
+
+def blocked_beside_an_event_loop():
+    train(lambda: (event_loop_that_handles(signal.SIGUSR1), block()))
 
 
 def holding_the_gil():
@@ -103,10 +120,15 @@ def with_a_handler_in_c():
 
 
 def with_an_event_loop():
-    loop = asyncio.new_event_loop()
-    loop.add_signal_handler(signal.SIGTERM, loop.stop)
+    loop = event_loop_that_handles(signal.SIGTERM)
     train(terminate)
     loop.run_forever()
+
+
+def with_a_later_event_loop():
+    loops = []
+    train(lambda: (loops.append(event_loop_that_handles(signal.SIGTERM)), terminate()))
+    loops[0].run_forever()
 
 
 def ctrl_c():
@@ -128,6 +150,7 @@ def terminating_its_children():
 
 def after_the_run():
     train(lambda: None)
+    assert signal.set_wakeup_fd is _signal.set_wakeup_fd
     assert signal.set_wakeup_fd(-1) == -1
     terminate()
 
@@ -158,12 +181,15 @@ if __name__ == "__main__":
             without_a_handler,
             while_the_run_ends,
             blocked_in_c,
+            blocked_after_an_event_loop,
+            blocked_beside_an_event_loop,
             with_a_handler_that_exits,
             with_a_later_handler_that_stops_the_loop,
             with_a_handler_that_trains_on,
             ignored,
             with_a_handler_in_c,
             with_an_event_loop,
+            with_a_later_event_loop,
             ctrl_c,
             terminating_its_children,
             after_the_run,

@@ -24,6 +24,7 @@ def outcomes(folder):
         ("without_a_handler", TERMINATED, "interrupted", 30, False),
         ("while_the_run_ends", TERMINATED, "interrupted", 30, False),
         ("blocked_in_c", TERMINATED, "interrupted", 30, False),
+        ("blocked_after_an_event_loop", TERMINATED, "interrupted", 30, False),
         ("with_a_handler_that_exits", 0, "interrupted", 31, False),
         ("with_a_later_handler_that_stops_the_loop", 0, "interrupted", 31, True),
         ("ctrl_c", -signal.SIGINT, "interrupted", 30, False),
@@ -31,6 +32,7 @@ def outcomes(folder):
         ("ignored", 0, "finished", 100, True),
         ("with_a_handler_in_c", 0, "finished", 100, True),
         ("with_an_event_loop", 0, "finished", 100, True),
+        ("with_a_later_event_loop", 0, "finished", 100, True),
         ("terminating_its_children", 0, "finished", 100, True),
         ("signalled_as_a_whole_job", 0, "finished", 100, True),
         ("after_the_run", TERMINATED, "finished", 100, True),
@@ -45,6 +47,11 @@ def test_the_job_reacts_as_without_us(outcomes, folder, case, status, state, per
     assert json.loads((folder / case / "run/progress.json").read_text())["state"] == state
     job = json.loads((folder / case / "run/job.json").read_text())
     assert [attempt["ending"] for attempt in job["attempts"]] == [state]
+
+
+def test_a_rank_whose_event_loop_hears_the_signals_still_dies_of_sigterm(outcomes):
+    outcome = outcomes["blocked_beside_an_event_loop"]
+    assert (outcome.status, outcome.having("CRASH")) == (TERMINATED, [])
 
 
 def test_a_call_that_holds_the_gil_does_not_outlive_sigterm(outcomes):

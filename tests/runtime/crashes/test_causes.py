@@ -88,7 +88,7 @@ def test_the_jobs_own_failure_is_described_and_not_a_librarys_wrapping(inner, wr
 )
 def test_what_the_helper_says_of_a_death(facts, cause, log, no_faults):
     box, facts = BlackBox(), {"status": -signal.SIGKILL} | facts
-    box.cells[STEPS_DONE], box.cells[IS_STALLED] = 90, facts.pop("stalled", False)
+    box.cells[STEPS_DONE], box.cells[IS_STALLED] = 89, facts.pop("stalled", False)
     box.cells[IS_OPEN] = facts.pop("is_open", True)
     os.write(box.last_stacks, facts.pop("dump", b""))
     papers = {"run_id": "id", "rank": 5, "world_size": 6, "host": "node2", "training_thread": 42}

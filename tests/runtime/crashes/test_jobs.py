@@ -1,6 +1,7 @@
 """Real ranks that die."""
 
 import json
+import platform
 import re
 import signal
 import sys
@@ -124,7 +125,18 @@ def helpers_of(pid):
     return [each for each in commands if "helper_process" in each and f", {pid}]]" in each]
 
 
-def test_the_helper_of_a_lone_process_tells_our_own_sinks():
+LATER_SINK = """\
+sinks = [WebhookSink(os.environ["URL"])]
+            with track(TimeMonitor(output_dir="run", sinks=sinks), steps=5, start_step=3) as inner:
+                [n and ctypes.string_at(0) for n in inner.train(range(2))]"""
+
+
+@pytest.mark.parametrize(
+    ("statement", "variable"),
+    [("ctypes.string_at(0)", "STEPWATCH_WEBHOOK_URL"), (LATER_SINK, "URL")],
+    ids=["from the start", "made after the helper"],
+)
+def test_the_helper_of_a_lone_process_tells_our_own_sinks(statement, variable):
     bodies = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -136,10 +148,10 @@ def test_the_helper_of_a_lone_process_tells_our_own_sinks():
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
-        output = run_alone("ctypes.string_at(0)", STEPWATCH_WEBHOOK_URL=url)
+        output = run_alone(statement, **{variable: url})
         server.shutdown()
     assert re.search(
-        r"CRASH: rank 0, on \S+ at step 5: killed by SIGSEGV \(<string>:10\)\n", output
+        r"CRASH: rank 0, on \S+ at step 5: killed by SIGSEGV \(<string>:1[02]\)\n", output
     )
     assert "killed by SIGSEGV" in bodies[0] and "state='failed'" not in output
     assert stored().condition == "failed"
@@ -151,6 +163,19 @@ def test_the_helper_of_a_lone_process_tells_our_own_sinks():
 )
 def test_an_end_that_was_meant_is_no_crash(statement):
     assert "CRASH" not in run_alone(statement)
+
+
+@pytest.mark.skipif(
+    tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (6, 15),
+    reason="this kernel forgets an exit status once the parent has it",
+)
+def test_the_exit_status_of_a_rank_that_is_gone_before_its_helper_is_up():
+    script = ALONE.format("os._exit(3)").replace("0.2", "0")
+    # A shell collects the status at once.
+    with Process(["sh", "-c", '"$0" -c "$1"; true', sys.executable, script]) as shell:
+        wait_until(lambda: "CRASH" in shell.output)
+        wait_until(lambda: stored().condition == "failed")
+        assert "at step 5: exited with status 3" in shell.output
 
 
 def test_the_jobs_own_faulthandler_outlives_the_run():
