@@ -25,6 +25,7 @@ from ...runtime.run.sections import open_section
 from ...runtime.steps import phases
 from ...runtime.steps.timeline import Section
 from .._patching import apply_patches
+from ._jax_batches import batches_in
 from ._patches import PATCHES
 from ._plan import Passes, passes_of, training_plan
 
@@ -230,7 +231,7 @@ class KerasAdapter(LoopEvents, keras.callbacks.Callback):  # type: ignore[misc]
         return batch
 
     def _jax_step(self, step: Callable[..., Any], state: Any, data: Any) -> Any:
-        if self._unfinished and not self.evaluating:
+        if self._unfinished:
             data = self._marking_the_fetch(data)
         return self._step_that_may_find_no_data(step, state, data)
 
@@ -245,13 +246,20 @@ class KerasAdapter(LoopEvents, keras.callbacks.Callback):  # type: ignore[misc]
         self._end_batches()
         return result
 
-    def _marking_the_fetch(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _marking_the_fetch(self, fetches: Iterator[Any]) -> Iterator[Any]:
+        per_execution = (self._round if self.evaluating else self._training).per_execution
+        needs_values = bool(getattr(self, "work", None)) and not self.evaluating
+        count = 0
         # No `yield from`: dropping this generator would then close Keras's.
-        for index, batch in enumerate(batches):
-            if index == 0:
+        for fetched in fetches:
+            batches = batches_in(fetched, per_execution, needs_values)
+            if not (count or self.evaluating):
                 self.enter(phases.OTHER)
-            self.count_work(batch)
-            yield batch
+            count += len(batches)
+            self._unfinished = count  # Data of unknown length can end inside an execution.
+            for batch in () if self.evaluating else batches:
+                self.count_work(batch)
+            yield fetched
 
     def _save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with open_section(Section(phases.CHECKPOINT)):

@@ -18,10 +18,10 @@ def run_on(backend, tmp_path, *names):
 def test_the_same_tests_pass_on_jax(tmp_path):
     need_module("jax")
     outcome = run_on("jax", tmp_path, "test_monitor.py", "test_profiler.py")
-    assert outcome.having("passed, 5 skipped"), outcome.output
+    assert outcome.having("passed, 4 skipped"), outcome.output
 
 
 @pytest.mark.skipif(not find_spec("tensorflow"), reason="tensorflow is in no extra, for its size")
 def test_the_monitors_tests_pass_on_tensorflow(tmp_path):
     outcome = run_on("tensorflow", tmp_path, "test_monitor.py", "test_patches.py")
-    assert outcome.having("passed, 4 skipped"), outcome.output
+    assert outcome.having("passed, 6 skipped"), outcome.output

@@ -92,10 +92,10 @@ def test_unsized_data_is_measured_in_the_first_epoch(monitor):
     assert monitor.current_step == trained + validated == 18
 
 
-@pytest.mark.skipif(not ON_TORCH, reason="JAX does not show a last execution's size")
+@pytest.mark.skipif(ON_TENSORFLOW, reason="a last execution's size stays inside the graph")
 def test_a_short_last_execution_of_unsized_data(monitor):
-    fit(tiny_model(steps_per_execution=4), unsized(6), [monitor])
-    assert monitor.current_step == 6
+    fit(tiny_model(steps_per_execution=4), unsized(6), [monitor], validation_data=unsized(3))
+    assert (monitor.progress.train_step, monitor.current_step) == (6, 9)
 
 
 def test_a_resumed_run_starts_at_its_share(monitor):
@@ -181,6 +181,16 @@ def test_a_checkpoint_is_timed_apart_and_the_model_is_left_as_it_was(monitor):
     assert model.train_function is step
     assert not {"save", "save_weights"} & set(vars(model))
     assert keras.saving.load_model("model.keras", compile=False).count_params() == 3
+
+
+@pytest.mark.skipif(ON_TENSORFLOW, reason="an execution's batches stay inside the graph")
+@pytest.mark.parametrize("work", [None, lambda batch: 7 * len(batch[0])])
+def test_each_batch_of_an_execution_is_counted(monitor, work):
+    monitor.work = work
+    fit(tiny_model(steps_per_execution=4), Dataset(10), [monitor])
+    progress = monitor.progress
+    assert progress.samples_per_second * sum(progress.phase_seconds.values()) == pytest.approx(2)
+    assert progress.tokens_per_second == (work and pytest.approx(7 * progress.samples_per_second))
 
 
 def test_samples_and_tokens_are_counted(monitor):
