@@ -8,6 +8,7 @@ from ...common.formatting import duration, micros
 from ...formats.analysis import Window
 from ...formats.events import PaceEvent, PauseEvent
 from ...runtime.progress.text import rounded
+from ...runtime.steps.phases import WARM_UP
 from ..load.run_record import RunRecord
 from .episodes import Episode, stall_totals
 from .step_chart import joined, stretches, usual_step
@@ -85,6 +86,8 @@ def time_spent(record: RunRecord) -> list[Share]:
         for event in record.of_type(PauseEvent):
             totals[event.phase or event.kind] += event.seconds
     steps = sum(stretch.steps for stretch in paced)
+    if WARM_UP in totals:  # The stretches have it in their phases.
+        per_step = {name: totals[name] / steps for name in per_step}
     # The steps' phases replace the run's totals, which still include waiting for other ranks.
     totals.update({name: mean * steps for name, mean in per_step.items()})
     accounted = sum(totals.values())

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from ...formats import job
 from ..steps import phases
 from ..steps.recorder import Position, Step
+from ..steps.warm_up import WarmUp
 
 _DATA, _FORWARD, _OTHER = map(phases.STEP_PHASES.index, (phases.DATA, phases.FORWARD, phases.OTHER))
 _PARTS = {
@@ -19,8 +20,9 @@ _PARTS = {
 
 
 class AttemptTime:
-    def __init__(self) -> None:
+    def __init__(self, warm_up: WarmUp) -> None:
         self.stalls = 0
+        self._warm_up = warm_up
         self._in_steps = [0.0] * len(phases.STEP_PHASES)
         self._waited = self._in_stalled_steps = self._stall_noticed = 0.0
         self._open_stall: tuple[str, float] | None = None
@@ -64,6 +66,8 @@ class AttemptTime:
         steps = self._in_steps
         # Where the model's work is not marked, all of a step but its data and waiting is work.
         seconds[job.WORK] = sum(steps) - steps[_DATA] - steps[_OTHER] * (steps[_FORWARD] > 0)
+        seconds[job.WORK] -= (warm_up := sum(self._warm_up.seconds().values()))
+        seconds[job.START_UP] += warm_up
         seconds[job.DATA] += steps[_DATA]
         seconds[job.WAITING], seconds[job.STALLS] = self._waited, self._in_stalled_steps
         seconds[job.OTHER] = 0.0

@@ -51,7 +51,7 @@ class Tracker:
         self.disturbed = False
         self.pauses: deque[Span] = deque(maxlen=1024)
         """Sections, checkpoints and turns of an epoch, until the watch on the pace takes them."""
-        self.attempt_time = AttemptTime()
+        self.attempt_time = AttemptTime(self.phase_totals.warm_up)
         self.goodput: Goodput | None = None
         self.work = WorkMeter(recorder.clock, step_history)
         self.ranks_with_tokens = 1.0

@@ -14,8 +14,10 @@ from .phases import (
     TEST,
     VALIDATION,
     WAITING,
+    WARM_UP,
 )
 from .timeline import MOST_PHASES, Span, Step
+from .warm_up import WarmUp
 
 _COMPUTING = [STEP_PHASES.index(phase) for phase in (FORWARD, BACKWARD, OPTIMIZER)]
 _EVALUATING = (VALIDATION, TEST, PREDICT)
@@ -34,6 +36,7 @@ class PhaseTotals:
         self.sections: set[str] = set()
         """The phases that the user has named."""
         self.stalled_steps: set[int] = set()
+        self.warm_up = WarmUp()
         self.wall_offset = wall_offset
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._unproductive = 0.0
@@ -42,6 +45,7 @@ class PhaseTotals:
 
     def add_steps(self, steps: list[Step]) -> None:
         self.recent.extend(steps)
+        self.warm_up.add_steps(steps, self.stalled_steps)
         if self.stalled_steps:
             for step in steps:
                 if step.number in self.stalled_steps:
@@ -104,14 +108,19 @@ class PhaseTotals:
 
     def totals(self) -> dict[str, float]:
         """Seconds by phase, of all that has ended. Call `end_stretch` first."""
-        return {phase: seconds for phase, seconds in self._seconds.items() if seconds > 0}
+        totals = self._seconds.copy()
+        for phase, excess in self.warm_up.seconds().items():
+            totals[phase] -= excess
+            totals[WARM_UP] += excess
+        return {phase: seconds for phase, seconds in totals.items() if seconds > 0}
 
     def productive_seconds(self, trains: bool) -> float | None:
-        """Time in the model's own work: no loading, waiting for other ranks or stalled step."""
+        """Time in the model's own work: no loading, waiting, compiling or stalled step."""
         phases = [STEP_PHASES[index] for index in _COMPUTING] if trains else _EVALUATING
         if trains and not self._seconds.get(FORWARD):
             return None  # The step's parts were not marked.
-        return max(sum(self._seconds.get(phase, 0.0) for phase in phases) - self._unproductive, 0.0)
+        totals = self.totals()
+        return max(sum(totals.get(phase, 0.0) for phase in phases) - self._unproductive, 0.0)
 
 
 class _Stretch:

@@ -8,6 +8,7 @@ OTHER = "other"
 STEP_PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER)
 WAITING = "waiting for other ranks"  # No phase, but the part of each that totals show apart.
 UNFINISHED = "unfinished step"  # Nor this: in totals, the step in which a run failed.
+WARM_UP = "warm-up"  # Nor this: what the first steps took beyond the later ones.
 
 SETUP = "setup"
 SANITY_CHECK = "sanity check"

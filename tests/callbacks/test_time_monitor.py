@@ -119,6 +119,22 @@ def test_the_log_gets_a_first_a_periodic_and_a_last_line_and_a_summary(log):
     ]
 
 
+@pytest.mark.parametrize(
+    ("seconds", "summary", "start_up"),
+    [
+        ([42, 22] + [2] * 18, "40% productive: warm-up 60%, forward 40%", 60),
+        ([3] + [2] * 19, "100% productive: forward 100%", 0),
+        ([2] * 5 + [42] + [2] * 14, "100% productive: forward 100%", 0),
+    ],
+)
+def test_compiling_in_the_first_steps_is_no_work(log, seconds, summary, start_up):
+    monitor = monitor_on_fake_clock(1, 20)
+    train(monitor, 1, seconds)
+    monitor.on_train_end()
+    assert log.lines[-1].endswith(summary)
+    assert monitor.progress.goodput.seconds["work"] == sum(seconds) - start_up
+
+
 def test_a_run_that_lasts_names_its_folder_once_while_it_runs(log):
     monitor = monitor_on_fake_clock(1, 100, output_dir="here")
     monitor.on_train_begin()

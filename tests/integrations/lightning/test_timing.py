@@ -113,12 +113,12 @@ def test_the_summary_accounts_for_the_wall_time(log):
     run = Run(20, 10, max_epochs=2)
     (end,) = events("end")
     totals = {phase: 40 * cost for phase, cost in COSTS.items()} | {"validation": 140}
-    totals["forward"] += 200
+    totals["warm-up"] = 200
     assert end["wall_seconds"] == sum(totals.values()) == run.monitor.progress.elapsed_seconds
     # What follows the last step belongs to no step.
     assert end["phase_seconds"] == totals | {"other": 39 * COSTS["other"], "ending": COSTS["other"]}
-    assert end["productive_share"] == pytest.approx((200 + 40 * 9) / 940)
-    assert log.having("fit finished after 15m40s, 60% productive: forward 30%, other")
+    assert end["productive_share"] == pytest.approx(40 * 9 / 940)
+    assert log.having("fit finished after 15m40s, 38% productive: warm-up 21%, other")
 
 
 @pytest.mark.parametrize("accumulation", [1, 3])

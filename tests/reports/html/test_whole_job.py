@@ -6,7 +6,12 @@ from typing import get_args
 import pytest
 
 from stepwatch import report
+from stepwatch.callbacks import TimeMonitor
+from stepwatch.formats.run_folder import RunFolder
 from stepwatch.formats.stall_report import Cause, RankState
+from stepwatch.reports.html.overview import time_spent
+from stepwatch.reports.load.run_record import read_run
+from tests.integrations.adapters import on_fake_clock
 from tests.reports.html.reading import chart_data, text_of
 from tests.reports.made_up import MadeUpRun, restarted_job
 
@@ -130,3 +135,16 @@ def test_memory_has_gaps_for_ranks_that_were_not_heard_and_a_leak_is_a_finding(t
     assert (usage["memory"], usage["rates"]) == ({}, {"samples": [10, 20, 30]})
     assert page.headline == "Rank 2's host memory grows steadily"
     assert "Samples/s 20 " in text_of(page)
+
+
+def test_the_warm_up_is_counted_once(tmp_path):
+    clock = on_fake_clock(monitor := TimeMonitor(1, 20, output_dir=tmp_path))
+    monitor.on_train_begin()
+    monitor.on_epoch_begin(0)
+    for index, seconds in enumerate([62] + [2] * 19):
+        monitor.on_train_batch_begin(index)
+        clock.advance(seconds)
+        monitor.on_train_batch_end(index)
+    monitor.on_train_end()
+    rows = time_spent(read_run(RunFolder(tmp_path), monitor.progress.run_id))
+    assert [tuple(row) for row in rows] == [("warm-up", 60, 60, None), ("forward", 40, 40, 2)]
