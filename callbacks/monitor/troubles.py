@@ -23,6 +23,7 @@ class TroubleWatch:
         self.stalls = StallWatch(run, output, rank, on_stall)
         self._roll_call: RollCall | None = None
         self._crashes: CrashWatch | None = None
+        rank.recorder.captures.follow()
 
     def take_requests(self) -> None:
         self._roll_call = RollCall(self._run, self._output, self._rank)
@@ -33,6 +34,7 @@ class TroubleWatch:
 
     def tick(self) -> None:
         with shielded("watching for stalls"):
+            self._rank.recorder.captures.follow()
             self.stalls.check()
         with shielded("watching for crashes"):
             if crashes := self._crashes:
@@ -50,6 +52,7 @@ class TroubleWatch:
     def close(self, failed: bool, is_terminated: Callable[[], bool] = bool) -> None:
         with shielded("stopping the watchdog"):
             self.stalls.close(failed)
+            self._rank.recorder.captures.close()
         self.take_leave(failed, is_terminated)
 
     def take_leave(self, failed: bool = False, is_terminated: Callable[[], bool] = bool) -> None:

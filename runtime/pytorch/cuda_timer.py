@@ -5,11 +5,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from .captures import Captures
+
 
 class CudaTimer:
     """Its events go on the compute stream: the one that was current when the last phase began."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Any, captures: Captures) -> None:
         torch = sys.modules["torch"]
         self._cuda = torch.cuda
         self._stream = torch.cuda.current_stream(device)
@@ -21,8 +23,7 @@ class CudaTimer:
             torch._C._cuda_getCurrentStream, self._stream.device_index
         )
         self._record = torch._C._CudaEventBase.record
-        self.open_captures = 0
-        """For other threads, which cannot ask whether the training thread is capturing."""
+        self._captures = captures
         self._spare: list[Any] = []
         self._last_event: Any = None
         self._last_seconds = 0.0
@@ -48,7 +49,7 @@ class CudaTimer:
         """For any thread. None also while a graph is being captured."""
         with self._cuda.device(self._stream.device_index):  # A new thread would be on GPU 0.
             for index, stamp in enumerate(stamps):
-                if stamp is not None and not self.open_captures and not stamp.query():
+                if stamp is not None and not self._captures.open and not stamp.query():
                     return index
         return None
 

@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 from ...common.guard import shielded
 from ..steps.phases import BACKWARD, FORWARD, OPTIMIZER, OTHER, STEP_PHASES
 from ..steps.recorder import Recorder
-from .cuda_timer import CudaTimer, gpu_in_use
+from .cuda_timer import gpu_in_use
 from .ddp_hooks import DdpWatch
 from .module_hooks import around_forward
 from .stand_ins import around_calls, hook
@@ -40,7 +40,8 @@ def watch_model(
 
     def follow_device() -> None:
         if recorder.cuda_timer:
-            _count_captures(recorder.cuda_timer, undo)
+            recorder.captures.follow()
+            undo.callback(recorder.captures.close)
         if waits is None:
             return
         if recorder.cuda_timer:
@@ -64,17 +65,6 @@ def watch_model(
         if is_distributed:
             DdpWatch(recorder, undo, marks.forward_begins if marks else None)
     return undo.close
-
-
-def _count_captures(timer: CudaTimer, undo: ExitStack) -> None:
-    def begins(*args: Any, **kwargs: Any) -> None:
-        timer.open_captures += 1
-
-    def has_ended() -> None:
-        timer.open_captures = max(timer.open_captures - 1, 0)
-
-    around_calls(undo, torch.cuda.CUDAGraph, "capture_begin", begins, lambda: None)
-    around_calls(undo, torch.cuda.CUDAGraph, "capture_end", lambda graph: True, has_ended)
 
 
 def _why_waits_mean_nothing(recorder: Recorder) -> str | None:

@@ -106,7 +106,7 @@ class ThisRank:
         frames, examination = training_frames(thread), None
         seen = self._backend.glance(frames)
         # Asking a device anything spoils a graph's capture, and the job with it.
-        is_capturing = (timer := self.recorder.cuda_timer) and timer.open_captures
+        is_capturing = self.recorder.captures.open
         if with_dump and reading.seconds >= limits.notice_seconds and not is_capturing:
             examination = Examination(self._backend, self.recorder, seen, frames, thread)
             seen = examination.seen

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ...common.forks import fork_safe
 from ...formats.events import Communication
+from ..pytorch.captures import Captures
 from ..pytorch.cuda_timer import CudaTimer
 from .device_timeline import DeviceTimeline
 from .folding import fold
@@ -41,6 +42,7 @@ class Recorder:
         self.why_waiting_is_unseen: str | None = "the ranks do not talk through torch.distributed"
         self.device_type: str | None = None
         self.cuda_timer: CudaTimer | None = None
+        self.captures = Captures()
         self.communication: Communication | None = None
         """The newest figures of DDP's reducer."""
         # Labels and times in turn. Kept as pairs, they would keep the garbage collector busy.
@@ -101,7 +103,7 @@ class Recorder:
         self.device_type = str(device).partition(":")[0]
         if self.device_type != "cuda":  # The host's clock times any other.
             return
-        self.cuda_timer = CudaTimer(device)
+        self.cuda_timer = CudaTimer(device, self.captures)
         with self._reading:
             self._device = DeviceTimeline(self.cuda_timer, self.clock, self._read())
 

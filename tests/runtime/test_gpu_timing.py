@@ -9,10 +9,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from stepwatch.callbacks.loop_events import RunSetup
 from stepwatch.integrations.loop import TimeMonitor, track
 from stepwatch.runtime.pytorch import waits
 from stepwatch.runtime.pytorch.model_hooks import watch_model
 from stepwatch.runtime.ranks.backend import Backend
+from stepwatch.runtime.run.loop import Loop
 from stepwatch.runtime.stalls.local_rank import ThisRank
 from stepwatch.runtime.stalls.timer import Limits
 from stepwatch.runtime.steps.recorder import Recorder
@@ -266,6 +268,20 @@ def test_a_stall_during_a_capture_asks_the_device_nothing(recorder, gpu):
     graph.capture_end()
     rank.snapshot(with_dump=True)
     assert asked == [False, False]
+
+
+@pytest.mark.parametrize("stage", ["fit", "test", "predict"])
+def test_captures_are_followed_in_every_kind_of_run(gpu, no_faults, monkeypatch, stage):
+    monkeypatch.setattr(dist, "is_initialized", lambda: False)
+    monitor, graph = TimeMonitor(), torch.cuda.CUDAGraph()
+    begin = type(graph).capture_begin
+    monitor.begin_run(Loop(owner=graph, framework="", stage=stage), RunSetup())
+    graph.capture_begin()
+    assert monitor._run.recorder.captures.open == 1
+    graph.capture_end()
+    assert monitor._run.recorder.captures.open == 0
+    monitor.end_run()
+    assert torch.cuda.CUDAGraph.capture_begin is begin
 
 
 def test_a_failing_device_costs_one_warning_and_no_step(recorder, gpu, log):
