@@ -186,6 +186,8 @@ class MonitoredRun(Member):
         """End this monitor's part, from any thread."""
         if os.getpid() != self._pid:  # A forked child is on its way out.
             return
+        if self.final and threading.current_thread().daemon:
+            return  # Garbage collection can end a `with` on a thread that the closer awaits.
         state = self.job.ending(state)
         with self._closing:
             if self not in self._run.members:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from stepwatch.callbacks import TimeMonitor
+from stepwatch.callbacks.monitor import monitored_run
 from tests.integrations.adapters import on_fake_clock, wait_for_our_threads_to_end
 from tests.support.waiting import wait_until
 
@@ -133,6 +134,23 @@ def test_compiling_in_the_first_steps_is_no_work(log, seconds, summary, start_up
     monitor.on_train_end()
     assert log.lines[-1].endswith(summary)
     assert monitor.progress.goodput.seconds["work"] == sum(seconds) - start_up
+
+
+def test_a_run_can_be_ended_again_by_the_thread_that_writes_its_report(monkeypatch, log):
+    monitor = monitor_on_fake_clock(1, 2)
+    train(monitor, 1, [1, 1])
+    closer = threading.Thread(target=monitor._run.close, args=("failed",), daemon=True)
+    leave_run, came_back = monitored_run.leave_run, []
+
+    def leave_slowly(*arguments):
+        closer.start()
+        closer.join(30)
+        came_back.append(not closer.is_alive())
+        leave_run(*arguments)
+
+    monkeypatch.setattr(monitored_run, "leave_run", leave_slowly)
+    monitor.on_train_end()
+    assert (came_back, monitor.progress.state) == ([True], "finished")
 
 
 def test_a_run_that_lasts_names_its_folder_once_while_it_runs(log):
