@@ -20,6 +20,7 @@ from ...common.guard import shielded
 from ...common.polling import comes_true
 from . import device, profiler_state
 from .event_limit import EventLimit
+from .forked_exit import protect_forked_children
 from .groups import GlooWatch
 from .open_calls import OpenCalls, end_annotations, live_annotations, too_many_are_open
 
@@ -66,6 +67,7 @@ class Capture:
                 or profiler_state.another_is_unfinished(None)
             ):
                 raise NoTraceError("another profiler is running, and a process can have only one")
+            protect_forked_children()
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or each start and stop prints a line.
             activities = set(torch.profiler.supported_activities())
             if not self.on_cuda:  # Stopping would create a CUDA context.

@@ -3,6 +3,7 @@
 Forking after the imports saves seconds for each. A hazard's folder gets `log` and `status`.
 """
 
+import ctypes
 import functools
 import itertools
 import os
@@ -336,6 +337,20 @@ def exit_while_an_ended_thread_frees_its_state():
 
     on_thread(work)
     sys.modules["freed_as_python_ends"] = _SlowToFree(0.6)
+
+
+@hazard
+def forked_children_exit():
+    def fork_and_exit():
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            ctypes.CDLL(None).puts(b"buffered in C")
+            sys.exit(7)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+    train(two_windows(), 11, each=lambda step: step in (1, 3) and fork_and_exit())
+    fork_and_exit()
+    assert Path("log").read_text().count("buffered in C") == 3
 
 
 @hazard

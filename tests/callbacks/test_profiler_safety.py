@@ -45,6 +45,7 @@ def outcome(folder):
         ("huge_step_on_a_thread", [[3], [8, 9]], HUGE),
         ("exit_while_a_daemon_thread_records", [], "the job went on"),
         ("exit_while_an_ended_thread_frees_its_state", BOTH, "trace of steps 8-9"),
+        ("forked_children_exit", BOTH, "trace of steps 8-9"),
         ("inside_theirs", [], BUSY),
         ("inside_their_warm_up", [], BUSY),
         ("two_of_ours", BOTH, BUSY),
