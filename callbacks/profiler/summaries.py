@@ -52,7 +52,8 @@ class SummaryTransport:
     @property
     def is_done(self) -> bool:
         link = self._run.link
-        return not (self._on_stored and link.is_linked and link.store_silence < _STORE_SECONDS)
+        can_hear = link.is_linked and not link.is_cut_off and link.store_silence < _STORE_SECONDS
+        return not (self._on_stored and can_hear)
 
     def deliver(
         self,
@@ -123,6 +124,13 @@ class SummaryCollector(SummaryTransport):
         has_settled = now - self._began > link.silent_after
         awaited = missing & set(link.roster) if has_settled or not link.has_store else missing
         is_overdue = now >= min(since + self.gather_seconds, self.gather_until)
+        if missing and link.is_cut_off and self.gather_until < math.inf:
+            warn(
+                f"the process group was destroyed before {rank_list(missing)} could deliver a "
+                f"summary of {window}; for all ranks, run "
+                f"`stepwatch analyze {self._folder.location}`"
+            )
+            return True
         if awaited and link.is_linked and not is_overdue and len(self._open) < _MOST_OPEN:
             return False
         if awaited:

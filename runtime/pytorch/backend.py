@@ -37,9 +37,12 @@ def backend_for(rank: int | None = None, world_size: int | None = None) -> Backe
 class TorchBackend(Backend):
     def __init__(self, rank: int, world_size: int) -> None:
         super().__init__(rank, world_size)
-        self.store_is_a_server = self._server() is not None
+        self._last_server: tuple[str, int] | None = None
+        self.store_is_a_server = (server := self._server()) is not None
         agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         self.first_rank_hosts_store = self.store_is_a_server and not agent_hosts
+        if server and agent_hosts:
+            self.store_outlives_group = str(server[1]) == os.environ.get("MASTER_PORT")
         cuda = _cuda_in_use()
         self._streams = (
             [cuda.current_stream()]
@@ -122,8 +125,11 @@ class TorchBackend(Backend):
         return None
 
     def _server(self) -> tuple[str, int] | None:
-        store = self._raw_store()
-        return (store.host, store.port) if hasattr(store, "port") else None
+        """Without a process group, that of the last one."""
+        if distributed():
+            store = self._raw_store()
+            self._last_server = (store.host, store.port) if hasattr(store, "port") else None
+        return self._last_server
 
 
 _tokens: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()

@@ -36,6 +36,8 @@ class Backend:
     store_is_a_server = False
     """A server forgets a value that is overwritten. A FileStore keeps them all, and grows."""
     first_rank_hosts_store = False
+    store_outlives_group = False
+    """The launcher hosts it, so it can be reached after `destroy_process_group`."""
     awaits_store_host = False
     """This rank tries to reach a store that rank 0 has not opened yet."""
 

@@ -178,6 +178,13 @@ class RankLink:
         return self.world_size == 1 or (self.has_store and is_whole and not self._bulletin.is_off)
 
     @property
+    def is_cut_off(self) -> bool:
+        """Whether the job has destroyed its process group, and the store with it."""
+        backend = self._backend
+        is_gone = self.has_store and backend.process_group_id() is None
+        return is_gone and not backend.store_outlives_group
+
+    @property
     def store_silence(self) -> float:
         return self._clock() - self._heard_at if self.has_store else 0.0
 
@@ -226,9 +233,10 @@ class RankLink:
             # The store may end with this process, so the others must leave or hear of that first.
             if self.rank == 0 and self._bulletin.store_will_close:
                 comes_true(lambda: store.add("present", 0) == 1, self.round_seconds + _LATE_SECONDS)
-            if store.add("present", -1) <= 0:
-                if slots := self._backend.shared_store(in_jobs_namespace=True):
-                    membership.close_slot(slots, str(self._slot), self._run_id)
+            is_last = store.add("present", -1) <= 0
+            # While its slot names the run, its seats must stay taken.
+            if is_last and (slots := self._backend.shared_store(in_jobs_namespace=True)):
+                membership.close_slot(slots, str(self._slot), self._run_id)
                 membership.remove_keys(store)
         self._store = None
 
@@ -237,18 +245,21 @@ class RankLink:
         return self.rank in (0, self.world_size - 1) and not self._bulletin.store_will_close
 
     def _connected(self) -> Store | None:
-        """None between two process groups. Until rank 0 allows more, it is the job's connection."""
+        """Until rank 0 allows more, it is the job's connection."""
         backend, group = self._backend, self._backend.process_group_id()
-        is_new = group != self._group or self._failures > 0
-        if group != self._group:
-            self._store, self._group = None, group
-        if group is None:
-            return None
+        if group is None and not backend.store_outlives_group:
+            self._store, self._group = None, None
+            # The store goes with rank 0's group, at any moment, unless that awaits our parcel.
+            found = backend.own_store() if self._unsent_parts else None
+            return found and found.under(self._run_id)
+        is_new = self._failures > 0
+        if group not in (None, self._group):
+            self._store, self._group, is_new = None, group, True
         if self._bulletin.store_will_close and not backend.store_is_listening():
             raise RuntimeError("its host has left")
         if self._store is not None:
             return self._store
-        is_own = backend.store_is_a_server and self.is_linked
+        is_own = backend.store_is_a_server and (self.is_linked or group is None)
         found = backend.own_store() if is_own else backend.shared_store()
         if found is None:
             raise RuntimeError("nothing listens there")

@@ -24,5 +24,5 @@ def ranks_left_waiting(link: RankLink, steps_done: int) -> list[int]:
         expected = len(link.roster) if knows_roster else link.world_size
         return len(heard) >= expected and len(waiting) == len(going)
 
-    comes_true(is_settled, _PATIENCE_SECONDS + 2 * link.round_seconds)
+    comes_true(lambda: link.is_cut_off or is_settled(), _PATIENCE_SECONDS + 2 * link.round_seconds)
     return waiting

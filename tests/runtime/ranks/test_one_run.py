@@ -142,3 +142,42 @@ def test_rank_0_writes_each_ranks_pace(job):
     folder = re.findall(r"results in (\S+)", job("new_process_group")[0])[-1]
     overview = json.loads(Path(folder, "ranks.json").read_text())
     assert (overview["format"], [row["rank"] for row in overview["ranks"]]) == (1, [0, 1])
+
+
+DESTROYS_EARLY = """
+import os, sys, time, torch, torch.distributed as dist
+from stepwatch.integrations.loop import DistProfiler, TimeMonitor, track
+from stepwatch.runtime.stalls import desertion
+from tests.runtime.ranks.one_run_job import RANK, join_group
+
+desertion._PATIENCE_SECONDS = 600  # Any wait for what cannot come outlasts the test.
+if sys.argv[1] == "launcher":
+    dist.init_process_group("gloo")
+else:
+    del os.environ["TORCHELASTIC_USE_AGENT_STORE"]
+    join_group()
+with track(TimeMonitor(), DistProfiler(gather_seconds=600, finish_seconds=1200)) as run:
+    for step in run.train(range(10)):
+        dist.all_reduce(torch.ones(1))
+    if str(RANK) in sys.argv[2]:
+        dist.destroy_process_group()
+if dist.is_initialized():
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(
+    ("host", "destroyers", "said"),
+    [
+        ("launcher", "01", "VERDICT for steps 7-9 on 2 ranks"),
+        ("rank 0", "01", "destroyed before rank 1 could deliver a summary of steps 7-9"),
+        ("rank 0", "1", "VERDICT for steps 7-9 on 2 ranks"),
+    ],
+)
+def test_a_job_that_destroys_its_group_inside_the_run_ends_at_once(host, destroyers, said):
+    with Ranks(["-c", DESTROYS_EARLY, host, destroyers], hosted=host == "launcher") as ranks:
+        first, second = ranks.wait()
+    output = first.output + second.output
+    assert (first.status, second.status) == (0, 0), output
+    assert first.having(said) and first.having("fit finished"), output
+    assert "goes on" not in output and "c10d" not in output
