@@ -126,8 +126,8 @@ class TorchBackend(Backend):
 
     def _server(self) -> tuple[str, int] | None:
         """Without a process group, that of the last one."""
-        if distributed():
-            store = self._raw_store()
+        store = self._raw_store()
+        if distributed():  # Asked last, since the group can end at any moment.
             self._last_server = (store.host, store.port) if hasattr(store, "port") else None
         return self._last_server
 
