@@ -63,15 +63,15 @@ def in_folder(scratch: str, function: Callable[..., _Result], *arguments: object
 def _rank_has_spoken(
     rank: socket.socket, pid: int, sentinel: Sentinel, backstop: SigtermBackstop, coroner: Coroner
 ) -> bool:
-    """Wait for its next message. False once it is gone."""
+    """Wait for its next message. False once it is gone, and all that it said has been read."""
     sources = select.poll()  # The socket keeps its number, and `select` refuses one above 1,023.
     for source in (rank.fileno(), *coroner.death_bell):
         sources.register(source, select.POLLIN)
-    while not (ready := dict(sources.poll(1000 * _TICK_SECONDS))):
+    while not sources.poll(1000 * _TICK_SECONDS):
         from ...common.processes import state_of  # A short run never pays for this import.
 
         if state_of(pid) == "dead":
-            return False
+            break
         for each in (backstop, sentinel, coroner):
             each.tick()
-    return rank.fileno() in ready
+    return rank.fileno() in dict(sources.poll(0))  # It may have spoken just before it died.

@@ -101,13 +101,15 @@ def test_a_host_that_vanishes_is_named_by_rank_0():
 
 
 ALONE = """
-import ctypes, faulthandler, os, sys, time
+import ctypes, faulthandler, glob, os, sys, time
 from stepwatch.integrations.loop import TimeMonitor, track
 from stepwatch.integrations.sinks import WebhookSink
 sinks = [WebhookSink(), print] if "STEPWATCH_WEBHOOK_URL" in os.environ else []
 with track(TimeMonitor(output_dir="run", sinks=sinks), steps=10) as run:
     for step in run.train(range(10)):
         time.sleep(0.2 * (step == 2))
+        while step == 3 and not any(map(os.path.getsize, glob.glob("run/events/*/*.jsonl"))):
+            time.sleep(0.001)
         if step == 4:
             {}
 """
@@ -151,7 +153,7 @@ def test_the_helper_of_a_lone_process_tells_our_own_sinks(statement, variable):
         output = run_alone(statement, **{variable: url})
         server.shutdown()
     assert re.search(
-        r"CRASH: rank 0, on \S+ at step 5: killed by SIGSEGV \(<string>:1[02]\)\n", output
+        r"CRASH: rank 0, on \S+ at step 5: killed by SIGSEGV \(<string>:1[24]\)\n", output
     )
     assert "killed by SIGSEGV" in bodies[0] and "state='failed'" not in output
     assert stored().condition == "failed"
