@@ -105,9 +105,11 @@ class ThisRank:
         reading, limits, thread = self.reading, self.limits, self.process.training_thread
         frames, examination = training_frames(thread), None
         seen = self._backend.glance(frames)
+        # A section's own limit can be shorter than any other.
+        has_stood = reading.seconds >= min(limits.notice_seconds, reading.limit)
         # Asking a device anything spoils a graph's capture, and the job with it.
         is_capturing = self.recorder.captures.open
-        if with_dump and reading.seconds >= limits.notice_seconds and not is_capturing:
+        if with_dump and has_stood and not is_capturing:
             examination = Examination(self._backend, self.recorder, seen, frames, thread)
             seen = examination.seen
         stacks = all_stacks(thread)
@@ -117,7 +119,7 @@ class ThisRank:
         if worker and (own := tuple(dropwhile(lambda f: f.function != "_worker_loop", forked))):
             stacks[f"loader worker {worker.index}"], line = own, users_line(own) or line
         activity: Activity = "stuck"
-        if reading.seconds < limits.notice_seconds or self._is_in_debugger:
+        if not has_stood or self._is_in_debugger:
             activity = "moving"
         elif seen.waiting and not worker and (seen.blocks_host or not self.work):
             activity = "waiting"

@@ -12,6 +12,7 @@ from stepwatch.integrations.loop import TimeMonitor, track
 from stepwatch.runtime.run import signals
 from stepwatch.runtime.run.output import Output
 from tests.support.forked import fork_each
+from tests.support.helpers import helpers_of
 from tests.support.waiting import wait_until
 
 
@@ -59,8 +60,15 @@ def preempted():
     attempt(output_dir="run")
 
 
+def lose_the_host():
+    """A helper that outlived the rank would report a crash."""
+    for helper in wait_until(lambda: helpers_of(os.getpid())):
+        helper.kill()
+    kill_after(lambda own: own["last_step"] == 40)
+
+
 def killed_and_aborted():
-    attempt(lambda: kill_after(lambda own: own["last_step"] == 40), 40, output_dir="run")
+    attempt(lose_the_host, 40, output_dir="run")
     attempt(hang, 70, output_dir="run", on_stall="abort", abort_seconds=0)
     attempt(output_dir="run")
 

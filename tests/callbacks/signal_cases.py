@@ -16,6 +16,7 @@ from stepwatch.callbacks.monitor.troubles import TroubleWatch
 from stepwatch.integrations.loop import TimeMonitor, track
 from stepwatch.runtime.run import signals
 from tests.support.forked import fork_each
+from tests.support.helpers import helpers_of
 from tests.support.waiting import wait_until
 
 
@@ -157,14 +158,7 @@ def after_the_run():
 
 def signalled_as_a_whole_job():
     def signal_the_helper():
-        mark = f"{os.getpid()}]]"
-        helpers = [
-            each
-            for each in psutil.process_iter(["cmdline"])
-            if "helper_process" in str(each.info["cmdline"])
-            and each.info["cmdline"][-1].endswith(f" {mark}")
-        ]
-        (helper,) = helpers
+        (helper,) = helpers_of(os.getpid())
         helper.send_signal(signal.SIGUSR1)
         wait_until(lambda: helper.status() != psutil.STATUS_RUNNING)
         time.sleep(0.1)

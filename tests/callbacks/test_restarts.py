@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from stepwatch._cli import main
@@ -38,7 +40,10 @@ def test_a_preempted_job_says_what_its_restarts_cost(outcomes, folder, capsys):
 def test_a_kill_counts_to_the_last_heartbeat_and_an_abort_keeps_its_cause(outcomes, folder):
     record, attempts = story(folder / "killed_and_aborted/run")
     assert attempts == [(0, 40, "killed"), (30, 70, "aborted"), (60, 100, "finished")]
-    assert record.attempts[1].cause.startswith("STALL culprit")
+    assert re.fullmatch(
+        r"STALL culprit: rank 0, in upload at step 71: \S+ in hang \(host \S+\)",
+        record.attempts[1].cause,
+    )
     assert record.job.goodput.seconds["stalls"] >= 1
 
 

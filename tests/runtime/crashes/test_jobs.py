@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-import psutil
 import pytest
 
 from stepwatch._cli import main
 from stepwatch.formats.run_folder import RunFolder
 from stepwatch.integrations.loop import TimeMonitor, track
 from stepwatch.reports.load.run_record import main_run, read_run
+from tests.support.helpers import helpers_of
 from tests.support.ranks import Process, Ranks, run_python
 from tests.support.waiting import wait_until
 
@@ -120,11 +120,6 @@ def run_alone(statement, **env):
         process.wait()
         wait_until(lambda: not helpers_of(process.pid))
         return process.output
-
-
-def helpers_of(pid):
-    commands = (" ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"]))
-    return [each for each in commands if "helper_process" in each and f", {pid}]]" in each]
 
 
 LATER_SINK = """\
