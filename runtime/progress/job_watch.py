@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from ...common.forks import fork_safe
 from ...common.log import info
 from ...common.processes import pid_namespace
 from ...formats.job import JOB_FILE, LONGEST_CAUSE, Attempt, Ending, Job
@@ -39,6 +41,7 @@ class JobWatch:
         self._tracker, self._output = tracker, output
         self._earlier: list[Attempt] | None = None
         self._filed_at = -math.inf
+        self._filing = fork_safe(threading.RLock())
         self._fatal: Ending | None = None
         run_began = time.time() - tracker.read().progress.elapsed_seconds
         # What a notebook or an earlier fit did with this process is no start-up of this one.
@@ -131,7 +134,8 @@ class JobWatch:
             )
 
     def _file(self, earlier: list[Attempt]) -> None:
-        attempts = [*earlier, msgspec.structs.replace(self._own)]
-        goodput = self._tracker.goodput = goodput_of(attempts)
-        job = Job(run_id=self._own.run_id, goodput=goodput, attempts=attempts)
-        self._output.keep_current(JOB_FILE, job)
+        with self._filing:  # The search's thread must not file an older state last.
+            attempts = [*earlier, msgspec.structs.replace(self._own)]
+            goodput = self._tracker.goodput = goodput_of(attempts)
+            job = Job(run_id=self._own.run_id, goodput=goodput, attempts=attempts)
+            self._output.keep_current(JOB_FILE, job)

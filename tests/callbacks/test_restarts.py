@@ -1,9 +1,14 @@
+import json
 import re
+import threading
+from pathlib import Path
 
 import pytest
 
 from stepwatch._cli import main
+from stepwatch.integrations.loop import TimeMonitor, track
 from stepwatch.reports.load.run_record import find_run_folder, read_run
+from stepwatch.runtime.progress import job_watch
 from tests.support.forked import run_cases
 
 
@@ -57,3 +62,20 @@ def test_a_kill_that_follows_sigterm_is_an_interruption(outcomes, folder, capsys
 def test_the_schedulers_id_joins_its_own_attempts_and_no_others(outcomes, folder):
     _, attempts = story(folder / "requeued_with_default_folders/stepwatch")
     assert attempts == [(0, 20, "interrupted"), (0, 100, "finished")]
+
+
+def test_a_slow_search_for_earlier_attempts_does_not_undo_the_end(monkeypatch, without_reports):
+    goodput_of, is_filing = job_watch.goodput_of, threading.Event()
+
+    def slow_at_first(attempts):
+        if not is_filing.is_set():
+            is_filing.set()
+            threading.Event().wait(0.3)
+        return goodput_of(attempts)
+
+    monkeypatch.setattr(job_watch, "goodput_of", slow_at_first)
+    with track(TimeMonitor(output_dir="run"), steps=2) as run:
+        for _ in run.train(range(2)):
+            assert is_filing.wait(30)
+    [attempt] = json.loads(Path("run/job.json").read_text())["attempts"]
+    assert (attempt["last_step"], attempt["ending"]) == (2, "finished")
