@@ -32,6 +32,7 @@ from torch.distributed.fsdp import fully_shard
 
 from stepwatch import TimeMonitor
 from stepwatch.integrations import loop
+from tests.support.helpers import helpers_of
 from tests.support.ranks import QUIET_ENVIRONMENT, store_environment, store_on_loopback
 from tests.support.training import quiet_trainer
 
@@ -157,12 +158,7 @@ def cpu_seconds_beside_training():
     ours = {each.native_id for each in threading.enumerate() if each.name.startswith("stepwatch")}
     others = {each.id for each in psutil.Process().threads()} - ours
     threads = time.process_time() - sum(cpu_seconds(each, is_thread=True) for each in others)
-    [helper] = [
-        each
-        for each in psutil.process_iter(["cmdline"])
-        if "helper_process" in (words := " ".join(each.info["cmdline"] or ()))
-        and str(os.getpid()) in words
-    ]
+    [helper] = helpers_of(os.getpid())
     return threads, cpu_seconds(helper.pid, is_thread=False), time.monotonic()
 
 
